@@ -1,0 +1,80 @@
+cmake_minimum_required(VERSION 3.26)
+project(fanfold VERSION 0.1.0 LANGUAGES CXX)
+
+include(CheckLanguage)
+check_language(CUDA)
+if(CMAKE_CUDA_COMPILER)
+  set(has_nvcc ON)
+endif()
+
+option(FANFOLD_CUDA "Build the GPU back end" ${has_nvcc})
+option(FANFOLD_PYTHON "Build the Python module" OFF)
+option(FANFOLD_TESTS "Build the C++ tests and benchmarks" OFF)
+option(FANFOLD_WERROR "Treat warnings as errors" OFF)
+set(FANFOLD_SANITIZE "" CACHE STRING "Sanitizers for host code, as for -fsanitize=")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+find_package(Threads REQUIRED)
+
+if(FANFOLD_SANITIZE)
+  add_compile_options(-fsanitize=${FANFOLD_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${FANFOLD_SANITIZE})
+endif()
+
+function(fanfold_warnings target)
+  target_compile_options(${target} PRIVATE
+    $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wpedantic -Wshadow>
+    $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra>)
+  set_target_properties(${target} PROPERTIES COMPILE_WARNING_AS_ERROR ${FANFOLD_WERROR})
+endfunction()
+
+add_library(fanfold STATIC
+  src/cpu/backend.cpp
+  src/cpu/shared_memory.cpp
+  src/cpu/sums.cpp
+  src/cpu/worker.cpp
+  src/runtime/checks.cpp
+  src/runtime/dtype.cpp
+  src/runtime/faults.cpp
+  src/runtime/group.cpp
+  src/runtime/plan.cpp
+  src/runtime/rank.cpp)
+add_library(fanfold::fanfold ALIAS fanfold)
+target_include_directories(fanfold PUBLIC include PRIVATE src)
+target_compile_features(fanfold PUBLIC cxx_std_20)
+target_compile_definitions(fanfold PUBLIC FANFOLD_WITH_CUDA=$<BOOL:${FANFOLD_CUDA}>)
+target_link_libraries(fanfold PRIVATE Threads::Threads)
+# The order of roundings is part of the contract, so only an explicit fma may fuse.
+set_source_files_properties(src/cpu/sums.cpp PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=off")
+fanfold_warnings(fanfold)
+
+if(FANFOLD_CUDA)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 89-real 90-real 100-real 120)
+  endif()
+  enable_language(CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  target_sources(fanfold PRIVATE
+    src/cuda/backend.cpp
+    src/cuda/grid.cpp
+    src/cuda/kernels.cu
+    src/cuda/meeting.cpp
+    src/cuda/yardstick.cu)
+  set_target_properties(fanfold PROPERTIES
+    CUDA_STANDARD 20 CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
+  target_compile_options(fanfold PRIVATE
+    $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr --threads=0>)
+  target_link_libraries(fanfold PRIVATE CUDA::cudart_static)
+endif()
+
+if(FANFOLD_PYTHON)
+  add_subdirectory(python)
+endif()
+if(FANFOLD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+  add_subdirectory(benchmarks)
+endif()

@@ -1,0 +1,6 @@
+if(FANFOLD_CUDA)
+  add_executable(fanfold_sweep sweep.cpp workload.cpp)
+  target_include_directories(fanfold_sweep PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(fanfold_sweep PRIVATE fanfold::fanfold CUDA::cudart_static)
+  fanfold_warnings(fanfold_sweep)
+endif()

@@ -1,0 +1,66 @@
+// Every rank's arrays for one shape, and a local group that moves them.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "fanfold/fanfold.hpp"
+
+namespace fanfold::benchmarks {
+
+struct Shape {
+  int ranks;
+  int tokens;
+  int hidden;
+  int experts;
+  int top_k;
+  DType dtype;
+
+  bool operator==(const Shape&) const = default;
+};
+
+class Workload {
+ public:
+  struct Arrays {
+    std::int64_t num_rows = 0;
+    std::shared_ptr<void> ids, weights, weight_gradients, x, y, rows, row_gradients;
+    std::shared_ptr<CUstream_st> stream;
+  };
+
+  /// Distinct, uniformly random choices.
+  explicit Workload(const Shape& shape);
+
+  [[nodiscard]] const Shape& shape() const { return shape_; }
+  [[nodiscard]] RowFormat format() const;
+  [[nodiscard]] const Arrays& arrays(int rank) const { return arrays_[rank]; }
+  /// The bytes of one row of `x`, times `factor`.
+  [[nodiscard]] std::vector<std::byte> token(int rank, int index, int factor) const;
+
+ private:
+  Shape shape_;
+  std::vector<Arrays> arrays_;
+};
+
+class Session {
+ public:
+  Session(const Workload& workload, const GroupOptions& options, bool registered);
+
+  /// Throws unless a round trip multiplies sampled tokens by top-k.
+  void verify();
+  /// The slowest rank's time for one call, as the median of the trials.
+  double microseconds(const std::string& call, int trials);
+
+ private:
+  void make(const std::string& call, int rank);
+  void on_all_ranks(const std::function<void(int)>& action);
+  void finish();
+
+  const Workload& workload_;
+  std::vector<Group> groups_;
+  std::vector<std::shared_ptr<void>> storages_;
+  std::vector<std::optional<Plan>> plans_;
+};
+
+}  // namespace fanfold::benchmarks

@@ -1,0 +1,108 @@
+// The ranks of an expert-parallel layer, and the calls that move tokens between them.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "fanfold/bootstrap.hpp"
+#include "fanfold/limits.hpp"
+#include "fanfold/payload.hpp"
+#include "fanfold/plan.hpp"
+
+struct CUstream_st;
+
+namespace fanfold {
+
+/// A cudaStream_t. The CPU back end ignores it and finishes each call before returning.
+using Stream = CUstream_st*;
+
+class Rank;
+struct Overrides;
+
+struct GroupOptions {
+  /// The CUDA device, or none for the CPU.
+  std::optional<int> gpu = std::nullopt;
+  /// SMs (threads on the CPU) that a call may use. Ranks may differ.
+  std::optional<int> sms = std::nullopt;
+  /// How long any one wait for a peer may last.
+  std::chrono::duration<double> timeout = std::chrono::minutes(10);
+  std::int64_t window_bytes = kDefaultWindowBytes;
+  /// False moves rows by vector access even where the GPU has bulk copies.
+  bool bulk_copies = true;
+  /// Polled while the host is blocked. Returning true cancels the group.
+  bool (*interrupted)() = nullptr;
+  /// For fanfold's own tests and benchmarks.
+  const Overrides* overrides = nullptr;
+};
+
+/// One rank's end of a group. All ranks make the same calls in the same order.
+///
+/// A call that waits throws what went wrong in it. Any other call leaves NaN in its output, and the
+/// next call or `check` throws. A call refused with std::invalid_argument counts as `reject`.
+class Group {
+ public:
+  /// Collective. `windows[r]` is this process's address of rank r's window, which must be aligned to
+  /// 128 bytes, hold `options.window_bytes` and outlive the group.
+  Group(const Bootstrap& bootstrap, std::span<void* const> windows, const GroupOptions& options);
+  /// All ranks in this process, on one device.
+  static std::vector<Group> local(int num_ranks, const GroupOptions& options);
+  /// Throws what making such a group would throw for its arguments, before windows are allocated.
+  static void check_options(int num_ranks, const GroupOptions& options);
+
+  Group(Group&& other) noexcept;
+  Group& operator=(Group&& other) noexcept;
+  /// Waits for queued calls. It does not involve the peers.
+  ~Group();
+
+  [[nodiscard]] int rank() const;
+  [[nodiscard]] int num_ranks() const;
+  [[nodiscard]] int sms() const;
+
+  /// The size of the storage that `plan` needs.
+  [[nodiscard]] std::int64_t plan_bytes(const Routing& routing, Layout layout) const;
+  /// Plans `routing` in `storage`, which is aligned to 16 bytes. Waits unless there is a capacity.
+  /// Ranks compare `formats`, so a caller about to dispatch learns of a difference in this call.
+  Plan plan(const Routing& routing, const PlanOptions& options, void* storage, Stream stream,
+            std::span<const RowFormat> formats = {});
+
+  /// Copies each token of each payload to its rows, and zeroes the padding.
+  void dispatch(const Plan& plan, std::span<const Payload> payloads, Stream stream,
+                const Values& values = {});
+  /// Sums each token's rows. `weights`, if given, is shaped like the routing.
+  void combine(const Plan& plan, const Payload& payload, const float* weights, Stream stream,
+               const Values& values = {});
+  /// Both gradients of a weighted combine of the contiguous `rows`. `gradient` leads from the
+  /// gradient of the tokens to that of the rows; `weights` from the weights to their gradient.
+  void combine_backward(const Plan& plan, const Payload& gradient, const void* rows,
+                        const Values& weights, Stream stream);
+
+  /// Counts a call that the caller refused to make. Peers that made theirs get a MismatchError.
+  void reject(Stream stream);
+  /// Waits for this group's queued calls and for `stream`, and throws what they reported.
+  void check(Stream stream);
+  /// As `check`, but silent about an error that was already thrown. Later calls are refused.
+  void close(Stream stream);
+  /// Ends the group at its next wait. Any thread may call it at any time.
+  void cancel();
+
+  /// Lets peers read contiguous inputs in place. `addresses[r]` is rank r's address of the memory.
+  void register_memory(std::span<void* const> addresses, std::int64_t num_bytes);
+  void unregister_memory(const void* address);
+
+  /// Declares that each rank of this local group has a thread, until that thread calls
+  /// `leave_thread`. Their calls then meet on the host and launch as one grid, so that no rank's
+  /// allocation or lazy load stalls behind another's waiting kernel. Call it on one rank.
+  void enter_threads();
+  void leave_thread();
+
+ private:
+  explicit Group(std::unique_ptr<Rank> rank);
+
+  std::unique_ptr<Rank> rank_;
+};
+
+}  // namespace fanfold

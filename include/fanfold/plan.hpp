@@ -1,0 +1,77 @@
+// Which tokens go where.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+namespace fanfold {
+
+enum class RoutingKind : std::uint8_t {
+  /// [num_tokens, num_columns] expert ids. -1 means no expert; a repeated id gives a row each time.
+  kInt32Ids,
+  kInt64Ids,
+  /// [num_tokens, num_experts] bytes, non-zero where the token chose the expert.
+  kMap,
+};
+
+struct Routing {
+  RoutingKind kind = RoutingKind::kInt32Ids;
+  /// Contiguous.
+  const void* data = nullptr;
+  std::int64_t num_tokens = 0;
+  /// Top-k for ids, `num_experts` for a map.
+  std::int64_t num_columns = 0;
+  /// Over all ranks. Each rank hosts an equal run of consecutive experts.
+  std::int64_t num_experts = 0;
+};
+
+enum class Layout : std::uint8_t {
+  /// A segment per local expert, with a row per choice: by source rank, then token, then choice.
+  kByExpert,
+  /// One segment, with a row per token that chose any local expert: by source rank, then token.
+  kByToken,
+};
+
+enum class Overflow : std::uint8_t {
+  kRaise,
+  /// Keep the first `capacity` rows.
+  kDrop,
+};
+
+struct PlanOptions {
+  /// Each segment is padded with zero rows to a multiple of this.
+  std::int64_t pad_multiple = 1;
+  /// Rows that this rank has room for. Without it, planning waits for the exact number.
+  std::optional<std::int64_t> capacity = std::nullopt;
+  Overflow on_overflow = Overflow::kRaise;
+  Layout layout = Layout::kByExpert;
+};
+
+/// The record of one routing, made by Group::plan in storage that the caller owns. It never changes.
+/// The pointers lead into that storage, so on a GPU they are device pointers in stream order.
+class Plan {
+ public:
+  [[nodiscard]] std::int64_t num_tokens() const { return routing_.num_tokens; }
+  /// The capacity if there was one, else the rows that this rank receives, padding included.
+  [[nodiscard]] std::int64_t num_rows() const { return num_rows_; }
+  [[nodiscard]] int num_segments() const;
+  /// [num_segments] rows in each segment, without padding or dropped rows.
+  [[nodiscard]] const std::int64_t* tokens_per_expert() const;
+  /// [num_segments] the end of each padded segment.
+  [[nodiscard]] const std::int32_t* offsets() const;
+  /// How many rows Overflow::kDrop dropped on this rank.
+  [[nodiscard]] const std::int64_t* num_dropped() const;
+
+ private:
+  friend class Rank;
+  Plan() = default;
+
+  std::uint64_t group_id_ = 0;
+  int num_ranks_ = 0;
+  Routing routing_;
+  PlanOptions options_;
+  void* storage_ = nullptr;
+  std::int64_t num_rows_ = 0;
+};
+
+}  // namespace fanfold

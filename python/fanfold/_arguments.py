@@ -1,0 +1,92 @@
+"""Checks what users pass, and brings it into a form that the core reads."""
+
+import operator
+from typing import Any
+
+import torch
+
+from fanfold._core import Error
+
+_SUMMED = (torch.bfloat16, torch.float16, torch.float32)
+_ROUTING = (torch.int32, torch.int64, torch.bool)
+
+
+def integer(name: str, value: Any, bits: int = 64) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}") from None
+    if number.bit_length() >= bits:
+        raise ValueError(f"{name} is {number}, which does not fit {bits} bits")
+    return number
+
+
+def option(name: str, value: Any, choices: tuple[str, ...]) -> int:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
+    return choices.index(value)
+
+
+def device(value: torch.device | str | int | None) -> torch.device:
+    """The device with its index. The default is the current GPU, or the CPU if there is none."""
+    if value is None:
+        value = "cuda" if torch.cuda.is_available() else "cpu"
+    chosen = torch.device("cuda", value) if isinstance(value, int) else torch.device(value)
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    if chosen.type != "cuda":
+        raise ValueError(f"fanfold runs on cuda and cpu devices, not on {chosen}")
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if (chosen.index or 0) >= count:
+        raise Error(f"there is no GPU {chosen}: PyTorch sees {count} on this machine")
+    return chosen if chosen.index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
+def tensor(name: str, value: Any, on: torch.device) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.device != on:
+        raise ValueError(f"{name} is on {value.device}, but the group is on {on}")
+    if value.layout is not torch.strided or value.is_nested or value.is_quantized:
+        raise TypeError(f"{name} must be a dense tensor")
+    return value
+
+
+def rows(name: str, value: Any, on: torch.device, count: int, of: str) -> torch.Tensor:
+    """An array with `count` rows."""
+    checked = tensor(name, value, on)
+    shape = checked.shape
+    if not shape or shape[0] != count:
+        raise ValueError(f"{name} has shape {list(shape)}, but there are {count} {of}")
+    return checked
+
+
+def summed(name: str, value: torch.Tensor) -> torch.Tensor:
+    if value.dtype not in _SUMMED:
+        raise TypeError(f"{name} is {value.dtype}; combine sums bfloat16, float16 and float32")
+    return value
+
+
+def routing(value: Any, on: torch.device) -> torch.Tensor:
+    """Contiguous expert ids or a routing map, of a type that planning reads."""
+    checked = tensor("topk_ids", value, on)
+    if checked.dim() != 2:
+        raise ValueError(f"topk_ids has shape {list(checked.shape)}; it must be [tokens, top-k]")
+    dtype = checked.dtype
+    if dtype not in _ROUTING:
+        if dtype.is_floating_point or dtype.is_complex:
+            raise TypeError(f"topk_ids must hold integers or booleans, not {dtype}")
+        checked = checked.to(torch.int64)
+    return checked.contiguous()
+
+
+def numbers(name: str, value: Any, on: torch.device, shape: tuple[int, ...]) -> torch.Tensor | None:
+    """Weights or values as float32. Autograd converts their gradient back."""
+    if value is None:
+        return None
+    checked = tensor(name, value, on)
+    if checked.shape != shape:
+        raise ValueError(f"{name} has shape {list(checked.shape)}; it must be {list(shape)}")
+    if checked.is_complex():
+        raise TypeError(f"{name} must be real, not {checked.dtype}")
+    return checked.float()

@@ -1,0 +1,69 @@
+"""Tensors that peers read in place, and how long their memory stays mapped."""
+
+import math
+import weakref
+from collections.abc import Sequence
+
+import torch
+
+from fanfold import _arguments, _core
+from fanfold._endpoint import Endpoint
+from fanfold._peers import Peers, SharedMemory
+
+
+def _describe(shape: int | Sequence[int], dtype: torch.dtype) -> tuple[list[int], int]:
+    sizes = [_arguments.integer("shape", n) for n in (shape if isinstance(shape, Sequence) else [shape])]
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"shape {sizes} has a negative size")
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
+    return sizes, math.prod(sizes) * dtype.itemsize
+
+
+def _unregister(core: "weakref.ref[_core.Group]", address: int) -> None:
+    if (alive := core()) is not None:
+        alive.unregister_memory(address)
+
+
+def local_empty(endpoint: Endpoint, shape: int | Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Ranks in one process all see a tensor at the same address."""
+    core = endpoint.core
+    sizes, num_bytes = _describe(shape, dtype)
+    tensor = torch.empty(sizes, dtype=dtype, device=endpoint.device)
+    core.register_memory([tensor.data_ptr()] * core.num_ranks, num_bytes)
+    weakref.finalize(tensor.untyped_storage(), _unregister, weakref.ref(core), tensor.data_ptr())
+    return tensor
+
+
+class SharedTensors:
+    """A rank reads its peers' tensors, so memory is released only once all ranks have dropped it."""
+
+    def __init__(self, endpoint: Endpoint, peers: Peers) -> None:
+        self._endpoint = endpoint
+        self._peers = peers
+        self._held: list[tuple[SharedMemory, weakref.ref[torch.UntypedStorage]]] = []
+
+    def empty(self, shape: int | Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        def prepare() -> tuple[list[int], int]:
+            self._endpoint.core.check(self._endpoint.stream())
+            return _describe(shape, dtype)
+
+        sizes, num_bytes = self._peers.attempt(prepare)
+        self._release_dropped()
+        memory = self._peers.share(max(num_bytes, dtype.itemsize))
+        addresses = [table[self._peers.rank] for table in self._peers.gather(memory.addresses)]
+        self._endpoint.core.register_memory(addresses, num_bytes)
+        # A storage of its own over the same bytes, whose end shows that the user is done with them.
+        storage = torch.from_dlpack(memory.mine).untyped_storage()
+        self._held.append((memory, weakref.ref(storage)))
+        return torch.empty(0, dtype=dtype, device=memory.mine.device).set_(storage, 0, sizes)
+
+    def _release_dropped(self) -> None:
+        in_use = self._peers.gather([storage() is not None for _, storage in self._held])
+        kept = []
+        for held, users in zip(self._held, zip(*in_use, strict=True), strict=True):
+            if any(users):
+                kept.append(held)
+            else:
+                self._endpoint.core.unregister_memory(held[0].mine.data_ptr())
+        self._held = kept

@@ -1,0 +1,128 @@
+"""The ranks that a command runs: all in this process, or one in each process that torchrun made."""
+
+import argparse
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+import fanfold
+
+T = TypeVar("T")
+
+
+def positive(text: str) -> int:
+    number = int(text)
+    if number < 1:
+        raise argparse.ArgumentTypeError(f"{number} is not positive")
+    return number
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--ranks", type=positive, help="under torchrun, the number of processes")
+    parser.add_argument("--device", help="cuda, cuda:N or cpu (default: a GPU if there is one)")
+
+
+class Ranks:
+    """Ranks in this process. Lists that are said to be per rank hold only this process's."""
+
+    leads = True
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def count(self, wanted: int) -> int:
+        return wanted
+
+    def describe(self) -> str:
+        gpu = self.device.type == "cuda"
+        name = f"one {torch.cuda.get_device_name(self.device)}" if gpu else "the CPU"
+        return f"ranks in one process on {name}"
+
+    def make_groups(self, count: int, **options: Any) -> list[fanfold.Group]:
+        return fanfold.Group.local(count, self.device, **options)
+
+    def run(self, groups: list[fanfold.Group], function: Callable[[fanfold.Group], T]) -> list[T]:
+        return fanfold.run(groups, function)
+
+    def gather(self, per_rank: Sequence[T]) -> list[T]:
+        """The values of all ranks."""
+        return list(per_rank)
+
+    def all_to_all(self, sent: Sequence[torch.Tensor], splits: list[list[int]]) -> list[torch.Tensor]:
+        """`splits[a][b]` rows go from rank a to rank b."""
+        pieces = [array.split(sizes) for array, sizes in zip(sent, splits, strict=True)]
+        return [torch.cat(received) for received in zip(*pieces, strict=True)]
+
+
+class TorchrunRanks(Ranks):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.leads = dist.get_rank() == 0
+
+    def count(self, wanted: int) -> int:
+        return dist.get_world_size()
+
+    def describe(self) -> str:
+        gpu = self.device.type == "cuda"
+        name = torch.cuda.get_device_name(self.device) if gpu else "the CPU"
+        return f"ranks in a process each on {name}"
+
+    def make_groups(self, count: int, **options: Any) -> list[fanfold.Group]:
+        return [fanfold.Group(None, self.device, **options)]
+
+    def run(self, groups: list[fanfold.Group], function: Callable[[fanfold.Group], T]) -> list[T]:
+        return [function(group) for group in groups]
+
+    def gather(self, per_rank: Sequence[T]) -> list[T]:
+        gathered: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(gathered, per_rank[0])
+        return gathered
+
+    def all_to_all(self, sent: Sequence[torch.Tensor], splits: list[list[int]]) -> list[torch.Tensor]:
+        rank = dist.get_rank()
+        sizes = [row[rank] for row in splits]
+        received = sent[0].new_empty((sum(sizes), *sent[0].shape[1:]))
+        # As bytes, since gloo lacks the narrow float types.
+        dist.all_to_all_single(received.view(torch.uint8), sent[0].view(torch.uint8), sizes, splits[rank])
+        return [received]
+
+
+def _choose_device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError:
+        raise ValueError(f"--device is {name!r}; it must be cuda, cuda:N or cpu") from None
+    if device.type == "cuda":
+        count = torch.cuda.device_count()
+        index = device.index
+        if index is None:
+            index = int(os.environ.get("LOCAL_RANK", 0)) % max(count, 1)
+        if index >= count:
+            raise ValueError(f"--device is {name}, but PyTorch sees {count} GPUs")
+        device = torch.device("cuda", index)
+        torch.cuda.set_device(device)
+    return device
+
+
+@contextlib.contextmanager
+def start(options: argparse.Namespace) -> Iterator[Ranks]:
+    device = _choose_device(options.device)
+    if not dist.is_torchelastic_launched():
+        yield Ranks(device)
+        return
+    processes = int(os.environ["WORLD_SIZE"])
+    if options.ranks not in (None, processes):
+        raise ValueError(f"--ranks is {options.ranks}, but torchrun started {processes} processes")
+    shares_gpus = int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count()
+    if device.type == "cuda" and shares_gpus:
+        os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
+    # NCCL refuses two ranks on one GPU.
+    dist.init_process_group("gloo" if device.type == "cpu" or shares_gpus else "cpu:gloo,cuda:nccl")
+    try:
+        yield TorchrunRanks(device)
+    finally:
+        dist.destroy_process_group()

@@ -1,0 +1,253 @@
+// The C++ interface for the Python package, on addresses. Tensors stay on the Python side.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "fanfold/fanfold.hpp"
+#include "fanfold/yardstick.hpp"
+
+namespace fanfold {
+namespace {
+
+namespace nb = nanobind;
+
+using Address = std::uintptr_t;
+/// Type, row bytes, input, the input's pitch, output.
+using PayloadTuple = std::tuple<int, std::int64_t, Address, std::int64_t, Address>;
+/// Kind, data, tokens, columns, experts.
+using RoutingTuple = std::tuple<int, Address, std::int64_t, std::int64_t, std::int64_t>;
+
+template <class T = void>
+T* pointer(Address address) {
+  return std::bit_cast<T*>(address);
+}
+
+std::vector<void*> pointers(const std::vector<Address>& addresses) {
+  std::vector<void*> result(addresses.size());
+  std::ranges::transform(addresses, result.begin(), pointer<>);
+  return result;
+}
+
+Payload to_payload(const PayloadTuple& tuple) {
+  const auto [dtype, row_bytes, from, pitch, to] = tuple;
+  return {{static_cast<DType>(dtype), row_bytes}, pointer(from), pointer(to), pitch};
+}
+
+Routing to_routing(const RoutingTuple& tuple) {
+  const auto [kind, data, num_tokens, num_columns, num_experts] = tuple;
+  return {static_cast<RoutingKind>(kind), pointer(data), num_tokens, num_columns, num_experts};
+}
+
+Values to_values(Address from, Address to) { return {pointer<float>(from), pointer<float>(to)}; }
+
+/// Leaves a KeyboardInterrupt pending, for `Member::call` to raise.
+bool python_was_interrupted() {
+  const nb::gil_scoped_acquire gil;
+  return PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
+}
+
+Bootstrap to_bootstrap(int rank, int num_ranks, const nb::callable& all_gather) {
+  return {rank, num_ranks, [&](std::span<const std::byte> mine, std::span<std::byte> all) {
+            const auto gathered = nb::cast<nb::bytes>(all_gather(nb::bytes(mine.data(), mine.size())));
+            if (gathered.size() != all.size()) throw MismatchError("ranks are at different steps of set-up");
+            std::copy_n(static_cast<const std::byte*>(gathered.data()), all.size(), all.begin());
+          }};
+}
+
+/// A Group with whatever owns its windows. Anything that can block lets other threads run.
+class Member {
+ public:
+  Member(Group group, nb::object windows)
+      : windows_(std::move(windows)), group_(std::make_unique<Group>(std::move(group))) {}
+  Member(const Member&) = delete;
+  Member& operator=(const Member&) = delete;
+  ~Member() {
+    const nb::gil_scoped_release released;
+    group_.reset();
+  }
+
+  [[nodiscard]] Group& group() const { return *group_; }
+
+  template <class Action>
+  void call(Action action) const {
+    try {
+      const nb::gil_scoped_release released;
+      action(*group_);
+    } catch (const Error&) {
+      if (PyErr_Occurred() == nullptr) throw;
+    }
+    if (PyErr_Occurred() != nullptr) throw nb::python_error();
+  }
+
+ private:
+  nb::object windows_;
+  std::unique_ptr<Group> group_;
+};
+
+template <void (Group::*kMethod)(Stream)>
+void call_on_stream(const Member& member, Address stream) {
+  member.call([&](Group& group) { (group.*kMethod)(pointer<CUstream_st>(stream)); });
+}
+
+template <class T>
+nb::handle bind_error(nb::module_& module, const char* name, nb::handle base, const char* doc) {
+  const nb::exception<T> type(module, name, base);
+  type.attr("__module__") = "fanfold";
+  type.attr("__doc__") = doc;
+  return type;
+}
+
+void bind_errors(nb::module_& module) {
+  const nb::handle base =
+      bind_error<Error>(module, "Error", PyExc_RuntimeError, "The base of fanfold's errors.");
+  bind_error<RoutingError>(module, "RoutingError", base, "A token names no real expert.");
+  bind_error<MismatchError>(module, "MismatchError", base, "Ranks disagree about a call.");
+  bind_error<CapacityError>(module, "CapacityError", base, "A rank has no room for its rows.");
+  bind_error<PeerTimeout>(module, "PeerTimeout", base, "A rank stopped taking part.");
+}
+
+void bind_set_up(nb::module_& module) {
+  nb::class_<GroupOptions>(module, "Options")
+      .def("__init__", [](GroupOptions* self, std::optional<int> gpu, std::optional<int> sms,
+                          double timeout, std::int64_t window_bytes, bool bulk_copies) {
+        new (self) GroupOptions{gpu,         sms, std::chrono::duration<double>(timeout), window_bytes,
+                                bulk_copies, python_was_interrupted};
+      });
+  module.def("check_options", &Group::check_options);
+
+  module.def("connect", [](int rank, int num_ranks, const nb::callable& all_gather,
+                           const std::vector<Address>& windows, nb::object owner,
+                           const GroupOptions& options) {
+    return std::make_unique<Member>(
+        Group(to_bootstrap(rank, num_ranks, all_gather), pointers(windows), options),
+        std::move(owner));
+  });
+  module.def("local", [](int num_ranks, const GroupOptions& options) {
+    nb::list members;
+    for (Group& group : Group::local(num_ranks, options)) {
+      members.append(std::make_unique<Member>(std::move(group), nb::none()));
+    }
+    return members;
+  });
+  module.def("share_host_memory", [](int rank, int num_ranks, const nb::callable& all_gather,
+                                     std::size_t num_bytes) {
+    using Owner = std::shared_ptr<void>;
+    std::vector<nb::ndarray<nb::pytorch, std::uint8_t>> views;
+    for (const Owner& view : share_host_memory(to_bootstrap(rank, num_ranks, all_gather),
+                                               static_cast<std::int64_t>(num_bytes))) {
+      const nb::capsule owner(new Owner(view), [](void* p) noexcept { delete static_cast<Owner*>(p); });
+      views.emplace_back(view.get(), 1, &num_bytes, owner);
+    }
+    return views;
+  });
+}
+
+void bind_plan(nb::module_& module) {
+  nb::class_<Plan>(module, "Plan")
+      .def_prop_ro("num_rows", &Plan::num_rows)
+      .def_prop_ro("num_segments", &Plan::num_segments)
+      .def_prop_ro("tokens_per_expert",
+                   [](const Plan& plan) { return std::bit_cast<Address>(plan.tokens_per_expert()); })
+      .def_prop_ro("offsets", [](const Plan& plan) { return std::bit_cast<Address>(plan.offsets()); })
+      .def_prop_ro("num_dropped",
+                   [](const Plan& plan) { return std::bit_cast<Address>(plan.num_dropped()); });
+}
+
+void bind_calls(nb::class_<Member>& member) {
+  member.def("plan_bytes", [](const Member& self, const RoutingTuple& routing, int layout) {
+    return self.group().plan_bytes(to_routing(routing), static_cast<Layout>(layout));
+  });
+  member.def("plan", [](const Member& self, const RoutingTuple& routing, int layout,
+                        std::int64_t pad_multiple, std::optional<std::int64_t> capacity, bool drops,
+                        const std::vector<std::pair<int, std::int64_t>>& arrays, Address storage,
+                        Address stream) {
+    const PlanOptions options{pad_multiple, capacity, drops ? Overflow::kDrop : Overflow::kRaise,
+                              static_cast<Layout>(layout)};
+    std::vector<RowFormat> formats(arrays.size());
+    std::ranges::transform(arrays, formats.begin(), [](const auto& array) {
+      return RowFormat{static_cast<DType>(array.first), array.second};
+    });
+    std::optional<Plan> plan;
+    self.call([&](Group& group) {
+      plan = group.plan(to_routing(routing), options, pointer(storage), pointer<CUstream_st>(stream),
+                        formats);
+    });
+    return plan;
+  });
+  member.def("dispatch", [](const Member& self, const Plan& plan,
+                            const std::vector<PayloadTuple>& tuples, Address from, Address to,
+                            Address stream) {
+    std::vector<Payload> payloads(tuples.size());
+    std::ranges::transform(tuples, payloads.begin(), to_payload);
+    self.call([&](Group& group) {
+      group.dispatch(plan, payloads, pointer<CUstream_st>(stream), to_values(from, to));
+    });
+  });
+  member.def("combine", [](const Member& self, const Plan& plan, const PayloadTuple& payload,
+                           Address weights, Address from, Address to, Address stream) {
+    self.call([&](Group& group) {
+      group.combine(plan, to_payload(payload), pointer<float>(weights), pointer<CUstream_st>(stream),
+                    to_values(from, to));
+    });
+  });
+  member.def("combine_backward", [](const Member& self, const Plan& plan, const PayloadTuple& payload,
+                                    Address rows, Address from, Address to, Address stream) {
+    self.call([&](Group& group) {
+      group.combine_backward(plan, to_payload(payload), pointer(rows), to_values(from, to),
+                             pointer<CUstream_st>(stream));
+    });
+  });
+}
+
+void bind_group(nb::module_& module) {
+  nb::class_<Member> member(module, "Group", nb::is_weak_referenceable());
+  member.def_prop_ro("rank", [](const Member& self) { return self.group().rank(); })
+      .def_prop_ro("num_ranks", [](const Member& self) { return self.group().num_ranks(); })
+      .def_prop_ro("sms", [](const Member& self) { return self.group().sms(); })
+      .def("reject", call_on_stream<&Group::reject>)
+      .def("check", call_on_stream<&Group::check>)
+      .def("close", call_on_stream<&Group::close>)
+      .def("cancel", [](const Member& self) { self.group().cancel(); })
+      .def("enter_threads", [](const Member& self) { self.group().enter_threads(); })
+      .def("leave_thread", [](const Member& self) { self.group().leave_thread(); })
+      .def("register_memory",
+           [](const Member& self, const std::vector<Address>& addresses, std::int64_t num_bytes) {
+             self.group().register_memory(pointers(addresses), num_bytes);
+           })
+      .def("unregister_memory", [](const Member& self, Address address) {
+        self.group().unregister_memory(pointer(address));
+      });
+  bind_calls(member);
+}
+
+}  // namespace
+}  // namespace fanfold
+
+NB_MODULE(_core, module) {
+  // Groups may well live until the interpreter exits.
+  nanobind::set_leak_warnings(false);
+  module.attr("BUILT_WITH_CUDA") = FANFOLD_WITH_CUDA != 0;
+#if FANFOLD_WITH_CUDA
+  module.def("copy_on_one_sm", [](fanfold::Address to, fanfold::Address from, std::int64_t num_bytes,
+                                  fanfold::Address stream) {
+    using fanfold::pointer;
+    fanfold::copy_on_one_sm(pointer(to), pointer(from), num_bytes, pointer<CUstream_st>(stream));
+  });
+#endif
+  module.attr("MIN_WINDOW_BYTES") = fanfold::kMinWindowBytes;
+  module.attr("DEFAULT_WINDOW_BYTES") = fanfold::kDefaultWindowBytes;
+  module.def("dtype_code",
+             [](std::string_view name) { return static_cast<int>(fanfold::dtype_from_name(name)); });
+  fanfold::bind_errors(module);
+  fanfold::bind_set_up(module);
+  fanfold::bind_plan(module);
+  fanfold::bind_group(module);
+}

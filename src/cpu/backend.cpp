@@ -1,0 +1,58 @@
+#include "cpu/backend.hpp"
+
+#include <sched.h>
+
+#include <cstring>
+#include <new>
+#include <thread>
+#include <vector>
+
+#include "cpu/team.hpp"
+#include "cpu/worker.hpp"
+
+namespace fanfold::cpu {
+namespace {
+
+/// A thread costs about as much to start as moving this much.
+constexpr std::int64_t kBytesPerThread = 1 << 19;
+
+int threads_worth_starting(const protocol::Call& call) {
+  const std::int64_t rows = std::int64_t{call.num_rows} + call.plan.num_tokens;
+  return static_cast<int>(
+      protocol::bounded<std::int64_t>(rows * call.ring_pitch / kBytesPerThread, 1, call.num_teams));
+}
+
+}  // namespace
+
+protocol::Hardware Backend::hardware() const {
+  cpu_set_t allowed{};
+  sched_getaffinity(0, sizeof(allowed), &allowed);
+  return {.num_sms = std::max(CPU_COUNT(&allowed), 1), .compute_capability = 0};
+}
+
+std::shared_ptr<void> Backend::allocate(std::int64_t num_bytes) {
+  static constexpr std::align_val_t kAlignment{protocol::kLineBytes};
+  return {operator new(num_bytes, kAlignment), [](void* data) { operator delete(data, kAlignment); }};
+}
+
+void Backend::write(void* to, std::span<const std::byte> bytes) {
+  std::memcpy(to, bytes.data(), bytes.size());
+}
+
+void Backend::run(protocol::Launch& launch, Stream /*stream*/) {
+  protocol::Call& call = launch.call;
+  call.team_size = 1;
+  const auto take_part = [&launch] {
+    Worker worker(launch.call.dtype);
+    run_team(worker, launch);
+  };
+  std::vector<std::jthread> helpers;
+  if (call.operation != protocol::Operation::kPlan) {
+    call.num_teams = threads_worth_starting(call);
+    for (int i = 1; i < call.num_teams; ++i) helpers.emplace_back(take_part);
+  }
+  Worker::interrupted = interrupted_;
+  take_part();
+}
+
+}  // namespace fanfold::cpu

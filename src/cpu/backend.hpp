@@ -1,0 +1,25 @@
+// The CPU back end: workers are threads, and a launch has finished when it returns.
+#pragma once
+
+#include <memory>
+
+#include "protocol/backend.hpp"
+
+namespace fanfold::cpu {
+
+class Backend : public protocol::Backend {
+ public:
+  explicit Backend(const GroupOptions& options) : interrupted_(options.interrupted) {}
+
+  [[nodiscard]] protocol::Hardware hardware() const override;
+  [[nodiscard]] protocol::Status& status() override { return status_; }
+  [[nodiscard]] std::shared_ptr<void> allocate(std::int64_t num_bytes) override;
+  void write(void* to, std::span<const std::byte> bytes) override;
+  void run(protocol::Launch& launch, Stream stream) override;
+
+ private:
+  bool (*interrupted_)();
+  protocol::Status status_{};
+};
+
+}  // namespace fanfold::cpu

@@ -1,0 +1,178 @@
+#include "cuda/backend.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+
+#include "cuda/grid.hpp"
+#include "cuda/meeting.hpp"
+#include "cuda/runtime.hpp"
+
+namespace fanfold::gpu {
+namespace {
+
+using protocol::Status;
+using Word = protocol::SystemAtomic<std::uint32_t>;
+
+/// What the ranks of one process share. Freeing can wait for the whole GPU, so it goes last.
+class Site {
+ public:
+  Site(int device, int num_ranks)
+      : device_(device),
+        memory_(allocate_mapped_memory(num_ranks * std::int64_t{sizeof(Status)})),
+        statuses_(static_cast<Status*>(memory_.get()), num_ranks) {
+    std::ranges::fill(statuses_, Status{});
+    if (num_ranks > 1) meeting_.emplace(num_ranks);
+  }
+
+  [[nodiscard]] const Device& device() const { return device_; }
+  [[nodiscard]] std::span<Status> statuses() const { return statuses_; }
+  [[nodiscard]] std::optional<Meeting>& meeting() { return meeting_; }
+
+ private:
+  Device device_;
+  std::shared_ptr<void> memory_;
+  std::span<Status> statuses_;
+  std::optional<Meeting> meeting_;
+};
+
+/// Keeps a rank's launches in order when they come from different streams.
+class Sequence {
+ public:
+  /// A graph cannot depend on work outside it, so each capture has a sequence of its own.
+  void join(cudaStream_t stream, std::uint64_t capture) const {
+    if (capture == capture_ && stream != stream_) event_.hold_back(stream);
+  }
+  void extend(cudaStream_t stream, std::uint64_t capture) {
+    event_.record(stream);
+    stream_ = stream;
+    capture_ = capture;
+  }
+  [[nodiscard]] bool has_finished() const { return event_.has_happened(); }
+
+ private:
+  Event event_;
+  cudaStream_t stream_ = nullptr;
+  std::uint64_t capture_ = 0;
+};
+
+class Backend final : public protocol::Backend {
+ public:
+  Backend(std::shared_ptr<Site> site, int seat, const GroupOptions& options)
+      : site_(std::move(site)), seat_(seat), interrupted_(options.interrupted) {}
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+
+  ~Backend() override {
+    try {
+      wait_for_launches();
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): CUDA is gone, and its kernels too
+    }
+  }
+
+  [[nodiscard]] protocol::Hardware hardware() const override { return site_->device().hardware(); }
+  [[nodiscard]] Status& status() override { return site_->statuses()[seat_]; }
+
+  [[nodiscard]] std::shared_ptr<void> allocate(std::int64_t num_bytes) override {
+    const DeviceGuard guard(site_->device().index());
+    return allocate_device_memory(num_bytes);
+  }
+
+  void write(void* to, std::span<const std::byte> bytes) override {
+    const DeviceGuard guard(site_->device().index());
+    check(cudaMemcpy(to, bytes.data(), bytes.size(), cudaMemcpyHostToDevice), "set up a window");
+    // A copy from pageable memory may return before it has landed.
+    check(cudaStreamSynchronize(nullptr), "set up a window");
+  }
+
+  void run(protocol::Launch& launch, Stream stream) override {
+    const DeviceGuard guard(site_->device().index());
+    const BlockShape shape = site_->device().fit(launch.call);
+    const std::uint64_t capture = capture_id(stream);
+    Sequence& sequence = capture == 0 ? eager_ : captured_;
+    sequence.join(stream, capture);
+
+    std::optional<Meeting>& meeting = site_->meeting();
+    const bool meets = meeting && meeting->is_needed(stream);
+    if (meets && launch.call.operation != protocol::Operation::kReject) {
+      meeting->launch(launch, shape, stream, [this] { return is_hopeless(); });
+    } else {
+      launch_grid(shape, launch.call.num_teams, 1, launch, {}, stream);
+      if (meets) meeting->pass(seat_);
+    }
+    sequence.extend(stream, capture);
+  }
+
+  [[nodiscard]] bool is_capturing(Stream stream) override {
+    const DeviceGuard guard(site_->device().index());
+    return capture_id(stream) != 0;
+  }
+
+  void wait(Stream stream) override {
+    const DeviceGuard guard(site_->device().index());
+    // Takes in graph replays, which the host never sees.
+    eager_.join(stream, 0);
+    eager_.extend(stream, 0);
+    wait_for_launches();
+  }
+
+  void enter_threads() override {
+    if (site_->meeting()) site_->meeting()->enter_threads();
+  }
+  void leave_thread() override {
+    if (site_->meeting()) site_->meeting()->leave_thread(seat_);
+  }
+
+ private:
+  void poll_interrupt() {
+    const Word cancelled(status().cancelled);
+    if (interrupted_ != nullptr && cancelled.load() == 0 && interrupted_()) cancelled.store(1);
+  }
+
+  /// Whether some rank of the group will never come to the meeting.
+  bool is_hopeless() {
+    poll_interrupt();
+    return std::ranges::any_of(site_->statuses(), [](Status& status) {
+      return Word(status.faulted).load() != 0 || Word(status.cancelled).load() != 0;
+    });
+  }
+
+  /// Polls, because a blocking wait could not be interrupted. The kernels have the deadline.
+  void wait_for_launches() {
+    using std::chrono::steady_clock;
+    constexpr std::chrono::milliseconds kSpin{2};
+    constexpr std::chrono::microseconds kNap{50};
+    constexpr int kNapsPerPoll = 200;
+    const auto start = steady_clock::now();
+    for (int naps = 0; !eager_.has_finished();) {
+      if (steady_clock::now() - start < kSpin) {
+        std::this_thread::yield();
+        continue;
+      }
+      std::this_thread::sleep_for(kNap);
+      if (++naps % kNapsPerPoll == 0) poll_interrupt();
+    }
+  }
+
+  std::shared_ptr<Site> site_;
+  int seat_;
+  bool (*interrupted_)();
+  Sequence eager_;
+  Sequence captured_;
+};
+
+}  // namespace
+
+std::vector<std::unique_ptr<protocol::Backend>> make_backends(int count,
+                                                              const GroupOptions& options) {
+  const DeviceGuard guard(options.gpu.value());
+  const auto site = std::make_shared<Site>(options.gpu.value(), count);
+  std::vector<std::unique_ptr<protocol::Backend>> backends;
+  backends.reserve(count);
+  for (int seat = 0; seat < count; ++seat) {
+    backends.push_back(std::make_unique<Backend>(site, seat, options));
+  }
+  return backends;
+}
+
+}  // namespace fanfold::gpu

@@ -1,0 +1,39 @@
+// The shape of a launch on this GPU.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "cuda/kernels.hpp"
+#include "protocol/backend.hpp"
+
+namespace fanfold::gpu {
+
+/// What a kernel's blocks look like. Ranks that agree on it can share a grid.
+struct BlockShape {
+  const void* kernel = nullptr;
+  int num_warps = 0;
+  int shared_bytes = 0;
+
+  bool operator==(const BlockShape&) const = default;
+};
+
+class Device {
+ public:
+  /// Loads every kernel now: a lazy load could stall behind a kernel that waits for this rank.
+  explicit Device(int index);
+
+  [[nodiscard]] int index() const { return index_; }
+  [[nodiscard]] protocol::Hardware hardware() const { return hardware_; }
+  /// Lowers `call.team_size` to what shared memory allows.
+  [[nodiscard]] BlockShape fit(protocol::Call& call) const;
+
+ private:
+  int index_;
+  protocol::Hardware hardware_{};
+  int shared_bytes_ = 0;
+};
+
+void launch_grid(const BlockShape& shape, int num_blocks, int num_ranks,
+                 const protocol::Launch& launch, const Crowd& crowd, cudaStream_t stream);
+
+}  // namespace fanfold::gpu

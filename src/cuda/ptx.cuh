@@ -1,0 +1,68 @@
+// All of fanfold's inline PTX: what cuda::ptx lacks. Bulk copies need sm_90.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace fanfold::gpu {
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+inline constexpr bool kHasBulkCopies = false;
+#else
+inline constexpr bool kHasBulkCopies = true;
+#endif
+
+inline constexpr int kWarpLanes = 32;
+inline constexpr std::uint32_t kAllLanes = 0xFFFFFFFFU;
+
+__device__ __forceinline__ int lane_id() { return static_cast<int>(threadIdx.x % kWarpLanes); }
+
+/// True in one lane, the same each time. All lanes must call it.
+__device__ __forceinline__ bool elected() {
+  std::uint32_t chosen = 0;
+  asm volatile(
+      "{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff; selp.b32 %0, 1, 0, chosen; }"
+      : "=r"(chosen));
+  return chosen != 0;
+}
+
+/// How soon L2 should let go of a line.
+enum class Keep : std::uint8_t { kNormal, kBriefly, kLong };
+
+__device__ __forceinline__ std::uint64_t cache_policy(Keep keep) {
+  std::uint64_t normal = 0;
+  std::uint64_t briefly = 0;
+  std::uint64_t lasting = 0;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(briefly));
+  asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(lasting));
+  return keep == Keep::kNormal ? normal : keep == Keep::kBriefly ? briefly : lasting;
+}
+
+__device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
+  return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+__device__ __forceinline__ void bulk_load(std::byte* shared, const std::byte* global, int num_bytes,
+                                          std::uint64_t* barrier, std::uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
+      "l"(global), "r"(num_bytes), "r"(shared_address(barrier)), "l"(policy)
+      : "memory");
+}
+
+__device__ __forceinline__ void bulk_store(std::byte* global, const std::byte* shared, int num_bytes,
+                                           std::uint64_t policy) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(
+                   global),
+               "r"(shared_address(shared)), "r"(num_bytes), "l"(policy)
+               : "memory");
+}
+
+__device__ __forceinline__ void store_vector(std::byte* global, uint4 value, std::uint64_t policy) {
+  asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(global),
+               "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "l"(policy));
+}
+
+}  // namespace fanfold::gpu

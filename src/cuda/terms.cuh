@@ -1,0 +1,81 @@
+// A warp holds the terms of a move one per lane. These helpers walk them.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "cuda/ptx.cuh"
+#include "protocol/worker.hpp"
+
+namespace fanfold::gpu {
+
+using protocol::ScaledTerm;
+using protocol::Term;
+
+template <class T>
+__device__ __forceinline__ T from_lane(T value, int lane) {
+  if constexpr (std::is_pointer_v<T>) {
+    return reinterpret_cast<T>(__shfl_sync(kAllLanes, reinterpret_cast<std::uint64_t>(value), lane));
+  } else {
+    return static_cast<T>(__shfl_sync(kAllLanes, +value, lane));
+  }
+}
+
+__device__ __forceinline__ std::uint32_t ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
+__device__ __forceinline__ int lowest(std::uint32_t lanes) { return __ffs(lanes) - 1; }
+__device__ __forceinline__ int highest(std::uint32_t lanes) { return 31 - __clz(lanes); }
+__device__ __forceinline__ std::uint32_t lanes_through(int lane) { return kAllLanes >> (31 - lane); }
+
+template <class Action>
+__device__ __forceinline__ void for_each_lane(std::uint32_t lanes, Action action) {
+#pragma unroll 1
+  while (lanes != 0) {
+    const int lane = highest(lanes);
+    lanes ^= 1U << lane;
+    action(lane);
+  }
+}
+
+/// Calls `action(the run's lanes, its first lane, its length)` for each run among `lanes`.
+template <class Action>
+__device__ __forceinline__ void for_each_run(std::uint32_t lanes, std::uint32_t lasts,
+                                             Action action) {
+#pragma unroll 1
+  while (lanes != 0) {
+    const std::uint32_t ends = lanes & lasts;
+    const std::uint32_t run = lanes & (ends ^ (ends - 1));
+    lanes ^= run;
+    action(run, lowest(run), __popc(run));
+  }
+}
+
+/// Bits that are set in the size or in any lane's addresses. The lowest is the widest safe access.
+template <class... Pointers>
+__device__ __forceinline__ std::uint32_t address_bits(int num_bytes, Pointers... pointers) {
+  const auto mine = static_cast<std::uint32_t>((reinterpret_cast<std::uint64_t>(pointers) | ...));
+  return __reduce_or_sync(kAllLanes, mine | num_bytes);
+}
+
+/// Up to 32 consecutive terms: whole runs, or the start of a run that is longer than that.
+template <class T>
+struct Hand {
+  T term;
+  std::uint32_t lanes;
+  std::uint32_t lasts;
+
+  [[nodiscard]] __device__ __forceinline__ int size() const { return __popc(lanes); }
+  [[nodiscard]] __device__ __forceinline__ bool holds_whole_runs() const { return lasts != 0; }
+  /// For a fan-out, whose runs may be cut anywhere at the price of reading the source again.
+  __device__ __forceinline__ void end_run() { lasts |= 1U << highest(lanes); }
+};
+
+template <class TermAt>
+__device__ __forceinline__ auto take_hand(int begin, int count, TermAt term_at) {
+  Hand<decltype(term_at(0))> hand{};
+  if (begin + lane_id() < count) hand.term = term_at(begin + lane_id());
+  hand.lasts = ballot(hand.term.last);
+  hand.lanes = hand.lasts != 0 ? lanes_through(highest(hand.lasts)) : kAllLanes;
+  return hand;
+}
+
+}  // namespace fanfold::gpu

@@ -1,0 +1,47 @@
+// What the runtime asks of a back end on the host.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "fanfold/group.hpp"
+#include "protocol/call.hpp"
+
+namespace fanfold::protocol {
+
+struct Hardware {
+  /// SMs, or CPU threads.
+  int num_sms;
+  /// Major and minor version, as in 90. Zero on the CPU.
+  int compute_capability;
+};
+
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  [[nodiscard]] virtual Hardware hardware() const = 0;
+  [[nodiscard]] virtual Status& status() = 0;
+  /// Memory for a window, aligned to kLineBytes.
+  [[nodiscard]] virtual std::shared_ptr<void> allocate(std::int64_t num_bytes) = 0;
+  /// Copies host bytes into such memory, and returns when they are there.
+  virtual void write(void* to, std::span<const std::byte> bytes) = 0;
+
+  /// Runs the launch after the rank's earlier ones. It may lower `call.team_size`.
+  virtual void run(Launch& launch, Stream stream) = 0;
+
+  // A back end that finishes each launch in `run` has nothing to do in the rest.
+
+  [[nodiscard]] virtual bool is_capturing(Stream /*stream*/) { return false; }
+  /// Returns when the rank's launches, and all work on `stream`, have finished.
+  virtual void wait(Stream /*stream*/) {}
+  virtual void enter_threads() {}
+  virtual void leave_thread() {}
+};
+
+}  // namespace fanfold::protocol

@@ -1,0 +1,157 @@
+// The first half of planning: a team checks the choices of one tile and numbers each within its
+// segment, in the order of tokens and then choices.
+#pragma once
+
+#include <cstdint>
+
+#include "protocol/worker.hpp"
+
+namespace fanfold::protocol {
+
+/// The tokens of a tile that fall to one worker, and that worker's counter for each segment.
+struct Stretch {
+  int first_token;
+  int num_tokens;
+  int top_k;
+  std::int32_t* counters;
+};
+
+FANFOLD_WORK std::int64_t id_at(const Call& call, std::int64_t index) {
+  if (call.routing_kind == RoutingKind::kInt64Ids) {
+    return static_cast<const std::int64_t*>(call.routing)[index];
+  }
+  return static_cast<const std::int32_t*>(call.routing)[index];
+}
+
+FANFOLD_WORK void note_bad_choice(const Context& context, std::int64_t index) {
+  const RankAtomic<std::uint64_t> first(context.state().bad_choice);
+  const auto word = ~static_cast<std::uint64_t>(index);
+  std::uint64_t seen = first.load(kRelaxed);
+  while (seen < word && !first.compare_exchange_weak(seen, word, kRelaxed)) {
+  }
+}
+
+FANFOLD_WORK void note_top_k(const Context& context, std::int32_t top_k) {
+  const RankAtomic<std::int32_t> widest(context.state().top_k);
+  std::int32_t seen = widest.load(kRelaxed);
+  while (seen < top_k && !widest.compare_exchange_weak(seen, top_k, kRelaxed)) {
+  }
+}
+
+/// Lists the segments that each token chose in the plan's own choices. Returns the longest list.
+template <Signaller W>
+FANFOLD_WORK int compact_map(W& worker, const Context& context, const Stretch& stretch) {
+  const PlanView plan = context.call.plan;
+  const int span = context.call.num_experts / plan.num_segments;
+  int longest = 0;
+  for (int token = stretch.first_token; token < stretch.first_token + stretch.num_tokens; ++token) {
+    const std::int64_t first = std::int64_t{token} * plan.num_columns;
+    const auto* chosen = static_cast<const std::uint8_t*>(context.call.routing) + first;
+    int count = 0;
+    for_each_loaded(
+        worker, plan.num_segments,
+        [&](int segment) {
+          std::uint8_t any = chosen[std::int64_t{segment} * span];
+          for (int i = 1; i < span; ++i) any |= chosen[segment * span + i];
+          return any;
+        },
+        [&](int segment, std::uint8_t any) {
+          const bool listed = segment < plan.num_segments && any != 0;
+          const std::uint32_t lanes = worker.ballot(listed);
+          const int k = count + stdlib::popcount(lanes & lanes_below(worker));
+          if (listed && k < plan.stride) plan.choice(token, k) = segment;
+          count += stdlib::popcount(lanes);
+        });
+    for (int k = count + worker.lane(); k < plan.stride; k += W::kLanes) {
+      plan.choice(token, k) = kNoChoice;
+    }
+    if (count > plan.stride && worker.lane() == 0) note_bad_choice(context, first);
+    longest = most(longest, least(count, plan.stride));
+  }
+  worker.sync();
+  return longest;
+}
+
+/// Calls `use(token, k, segment)` in all lanes, a step of choices at a time. The segment is -1 for
+/// a choice that gives no row, and the token is -1 in lanes past the end.
+template <Signaller W, class Use>
+FANFOLD_WORK void for_each_choice(W& worker, const Context& context, const Stretch& stretch,
+                                  Use use) {
+  const Call& call = context.call;
+  const int count = stretch.num_tokens * stretch.top_k;
+  const std::int64_t first = std::int64_t{stretch.first_token} * stretch.top_k;
+  const int span = call.num_experts / call.plan.num_segments;
+  const auto load = [&](int i) -> std::int64_t {
+    if (!call.plan.from_map) return id_at(call, first + i);
+    return static_cast<std::int32_t>(
+        call.plan.choice(stretch.first_token + i / stretch.top_k, i % stretch.top_k));
+  };
+  const bool merges = !call.plan.from_map && call.header.shared[kLayoutField] != 0;
+  for_each_loaded(worker, count, load, [&](int i, std::int64_t id) {
+    const int k = i % stretch.top_k;
+    const bool valid = id >= -1 && id < call.num_experts;
+    if (i < count && !valid) note_bad_choice(context, first + i);
+    int segment = i < count && valid ? static_cast<int>(id) : -1;
+    if (merges && segment >= 0) {
+      // By token, only the last choice of each rank gives a row.
+      const std::int64_t low = segment - segment % span;
+      segment /= span;
+      for (int later = 1; later < stretch.top_k - k; ++later) {
+        const std::int64_t other = id_at(call, first + i + later);
+        if (other >= low && other < low + span) segment = -1;
+      }
+    }
+    use(i < count ? stretch.first_token + i / stretch.top_k : -1, k, segment);
+  });
+}
+
+/// Leaves the tile's count for each segment in `tile_starts`, and readies `number_tile`.
+/// `scratch` holds a counter per segment for each worker of the team.
+template <Signaller W>
+FANFOLD_WORK Stretch count_tile(W& worker, const Context& context, int tile,
+                                std::int32_t* scratch) {
+  const PlanView& plan = context.call.plan;
+  const int team_size = context.call.team_size;
+  const int first = tile << plan.tile_shift;
+  const int tokens = least(plan.num_tokens - first, 1 << plan.tile_shift);
+  const int each = ceil_div(tokens, team_size);
+  const int skipped = least(worker.index_in_team() * each, tokens);
+  Stretch stretch{first + skipped, least(each, tokens - skipped), plan.stride,
+                  scratch + std::int64_t{worker.index_in_team()} * plan.num_segments};
+
+  for (int i = worker.lane(); i < plan.num_segments; i += W::kLanes) stretch.counters[i] = 0;
+  worker.sync();
+  if (plan.from_map) {
+    stretch.top_k = compact_map(worker, context, stretch);
+    if (worker.lane() == 0) note_top_k(context, stretch.top_k);
+  }
+  for_each_choice(worker, context, stretch, [&](int /*token*/, int /*k*/, int segment) {
+    if (segment >= 0) TeamAtomic<std::int32_t>(stretch.counters[segment]).fetch_add(1, kRelaxed);
+  });
+  worker.sync_team();
+
+  for_each_in_team(worker, team_size, plan.num_segments, [&](int segment) {
+    std::int32_t total = 0;
+    for (int w = 0; w < team_size; ++w) {
+      std::int32_t& counter = scratch[w * plan.num_segments + segment];
+      const std::int32_t count = counter;
+      counter = total;
+      total += count;
+    }
+    plan.tile_start(tile, segment) = total;
+  });
+  worker.sync_team();
+  return stretch;
+}
+
+template <Signaller W>
+FANFOLD_WORK void number_tile(W& worker, const Context& context, const Stretch& stretch) {
+  for_each_choice(worker, context, stretch, [&](int token, int k, int segment) {
+    const auto ordinal = static_cast<std::uint32_t>(take_number(worker, stretch.counters, segment));
+    if (token < 0) return;
+    context.call.plan.choice(token, k) =
+        segment < 0 ? kNoChoice : static_cast<std::uint32_t>(segment) << kOrdinalBits | ordinal;
+  });
+}
+
+}  // namespace fanfold::protocol

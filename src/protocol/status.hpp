@@ -1,0 +1,46 @@
+// What a rank's workers and its host tell each other. It lies in host memory.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+namespace fanfold::protocol {
+
+enum class FaultKind : std::uint32_t {
+  kNone,
+  /// `peer` has `values[1]` in header field `detail`, where this rank has `values[0]`.
+  kMismatch,
+  kRejected,
+  /// `peer` sends no values, and rank `detail` wants them.
+  kMissingValues,
+  /// Token `detail` of `peer` has id `values[0]`, and there are `values[1]` experts.
+  kBadId,
+  /// Token `detail` of `peer` has more than kMaxTopK choices.
+  kTooManyChoices,
+  /// `peer` needs `values[0]` rows and has room for `values[1]`.
+  kOverflow,
+  /// `peer` stopped. `values` has a bit for each rank that did not answer the roll call.
+  kTimeout,
+  kCancelled,
+  /// Two launches of `peer` ran at once.
+  kOverlap,
+};
+
+struct Fault {
+  FaultKind kind;
+  std::int32_t peer;
+  std::int32_t detail = 0;
+  std::array<std::uint64_t, 2> values = {};
+};
+
+struct Status {
+  /// Set, with release order, once `fault` is whole.
+  std::uint32_t faulted;
+  /// Set by the host to end all waits.
+  std::uint32_t cancelled;
+  Fault fault;
+  /// The row count of the last plan without a capacity.
+  std::int64_t num_rows;
+};
+
+}  // namespace fanfold::protocol

@@ -1,0 +1,123 @@
+// The window: the only memory of a rank that its peers write. A Window comes first, then the ring.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "fanfold/limits.hpp"
+#include "protocol/portable.hpp"
+
+namespace fanfold::protocol {
+
+inline constexpr int kMaxSlots = 32;
+/// Lists that one chunk's choices are sorted into: one or more for each server.
+inline constexpr int kMaxLists = 128;
+inline constexpr int kLineBytes = 128;
+static_assert(kMaxLists >= kMaxRanks);
+
+template <class T>
+using PerRank = std::array<T, kMaxRanks>;
+
+/// Names one chunk of one call. Stamps are compared for equality, so nothing is cleared between
+/// calls and wrap-around is harmless. The top bit tells a stamp from a signal that was never sent.
+FANFOLD_HD std::uint64_t stamp_of(std::uint64_t call, int chunk = 0) {
+  constexpr int kChunkBits = 20;
+  const auto chunk_bits = static_cast<std::uint64_t>(chunk) & ((1U << kChunkBits) - 1);
+  return std::uint64_t{1} << 63 | call << kChunkBits | chunk_bits;
+}
+
+/// Lies in the waiter's window and has one writer.
+struct alignas(16) Signal {
+  std::uint64_t stamp;
+  /// In a post, the entries of the chunk that make up the list.
+  std::int32_t begin;
+  std::int32_t count;
+};
+
+/// What all ranks must share in a call, in the order in which differences are reported.
+enum Field : int {
+  kRejectionsField,
+  kOperationField,
+  kExpertsField,
+  kPadMultipleField,
+  kLayoutField,
+  kPlanField,
+  kFirstFormatField,
+  kNumFields = kFirstFormatField + kMaxPayloads,
+};
+
+/// Every call sends every rank one, and uses no payload before it has read all of theirs.
+struct alignas(16) Header {
+  std::array<std::uint64_t, kNumFields> shared;
+  /// Where the receiver can read the sender's first input in place, or null.
+  const std::byte* lent;
+  std::int32_t num_tokens;
+  /// The most choices that a token of the sender has.
+  std::int32_t top_k;
+  /// The sender's first token with a bad choice, or -1, and the value that makes it bad.
+  std::int64_t bad_value;
+  std::int32_t bad_token;
+  bool bad_count;
+  bool wants_values;
+  bool lacks_values;
+};
+
+/// A server's answer to the counts of a plan.
+struct Reply {
+  std::int64_t rows_needed;
+  std::int32_t capacity;
+  bool overflows;
+};
+
+/// What the workers of one rank share. It is device memory so that graph replays advance it.
+struct State {
+  /// Calls finished, and calls refused before they began.
+  std::uint64_t calls;
+  std::uint64_t rejections;
+  /// The launch that is running, or 0.
+  std::uint64_t launch;
+  /// Planning: the complement of the first bad choice's index, so that 0 means none.
+  std::uint64_t bad_choice;
+  std::int32_t top_k;
+  std::uint32_t failed;
+  std::uint32_t teams_done;
+  alignas(kLineBytes) std::uint32_t tickets;
+  alignas(kLineBytes) std::array<std::uint32_t, kMaxSlots> parts_done;
+};
+
+struct alignas(kLineBytes) Window {
+  State state;
+  PerRank<Window*> peers;
+
+  // Peers write all that follows.
+
+  /// Non-zero once a rank has given up; see faults.hpp.
+  alignas(kLineBytes) std::uint64_t alarm;
+  PerRank<std::uint64_t> rejections;
+
+  /// Two copies, chosen by call number, since a rank can be one call ahead of a peer.
+  std::array<PerRank<Header>, 2> headers;
+  std::array<PerRank<Signal>, 2> headers_sent;
+  /// The peer has stopped reading what this rank lent it.
+  PerRank<Signal> returned;
+
+  std::array<std::array<Signal, kMaxLists>, kMaxSlots> posted;
+  std::array<std::array<Signal, kMaxLists>, kMaxSlots> done;
+
+  /// Planning: each owner's count for each local segment, by segment and then owner.
+  std::array<std::int32_t, kMaxExperts> counts;
+  /// Planning: the first row that this owner has in each segment of each server.
+  std::array<std::int32_t, kMaxExperts> first_rows;
+  PerRank<Reply> replies;
+  PerRank<Signal> replies_sent;
+
+  FANFOLD_HD std::byte* ring() { return reinterpret_cast<std::byte*>(this + 1); }
+  FANFOLD_HD static constexpr std::int64_t ring_bytes(std::int64_t window_bytes) {
+    return window_bytes - static_cast<std::int64_t>(sizeof(Window));
+  }
+};
+
+static_assert(Window::ring_bytes(kMinWindowBytes) >= 64 << 10);
+
+}  // namespace fanfold::protocol

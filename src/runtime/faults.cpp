@@ -1,0 +1,124 @@
+#include "runtime/faults.hpp"
+
+#include <string>
+
+#include "fanfold/errors.hpp"
+#include "protocol/call.hpp"
+#include "runtime/text.hpp"
+
+namespace fanfold {
+namespace {
+
+using protocol::Fault;
+using protocol::FaultKind;
+
+constexpr int kDTypeShift = 48;
+
+std::string describe_format(std::uint64_t field) {
+  if (field == 0) return "no array";
+  const auto dtype = static_cast<DType>((field >> kDTypeShift) - 1);
+  const std::uint64_t row_bytes = field & ((std::uint64_t{1} << kDTypeShift) - 1);
+  const int element_bytes = dtype_bytes(dtype);
+  return concat(dtype_name(dtype), " rows of width ", row_bytes / element_bytes, " (", row_bytes,
+                " bytes)");
+}
+
+std::string describe_operation(std::uint64_t field) {
+  switch (static_cast<protocol::Operation>(field)) {
+    case protocol::Operation::kPlan:
+      return "dispatch with new routing";
+    case protocol::Operation::kFanOut:
+      return "dispatch with a plan";
+    case protocol::Operation::kFold:
+      return "combine";
+    default:
+      return "the backward pass of a weighted combine";
+  }
+}
+
+std::string rejected(int rank) {
+  return concat("rank ", rank, " refused a call that other ranks made; its own error has the cause");
+}
+
+std::string describe_mismatch(const Fault& fault, int rank) {
+  const auto differ = [&](const auto& what, auto describe) {
+    return concat("ranks disagree on ", what, ": rank ", rank, " has ", describe(fault.values[0]),
+                  " and rank ", fault.peer, " has ", describe(fault.values[1]));
+  };
+  const auto number = [](std::uint64_t field) { return field; };
+  switch (fault.detail) {
+    case protocol::kRejectionsField:
+      return rejected(fault.values[0] > fault.values[1] ? rank : fault.peer);
+    case protocol::kOperationField:
+      return differ("the operation", describe_operation);
+    case protocol::kExpertsField:
+      return differ("num_experts", number);
+    case protocol::kPadMultipleField:
+      return differ("pad_multiple", number);
+    case protocol::kLayoutField:
+      return differ("the layout", [](std::uint64_t by) { return by == 0 ? "expert" : "token"; });
+    case protocol::kPlanField:
+      return differ("the plan", [](std::uint64_t call) { return concat("that of call ", call); });
+    default:
+      return differ(concat("the dtype or hidden size of array ",
+                           fault.detail - protocol::kFirstFormatField),
+                    describe_format);
+  }
+}
+
+std::string describe_timeout(const Fault& fault, const Reporter& reporter) {
+  std::string text = concat("rank ", fault.peer, " did not answer in time (the timeout on rank ",
+                            reporter.rank, " is ", reporter.timeout_seconds, " s)");
+  std::string others;
+  for (int peer = 0; peer < reporter.num_ranks; ++peer) {
+    if (peer != fault.peer && (fault.values.at(peer / 64) >> peer % 64 & 1) != 0) {
+      others += concat(others.empty() ? "; also silent: " : ", ", peer);
+    }
+  }
+  return concat(text, others, "; it has stopped, or makes other calls, or needs a longer timeout",
+                reporter.is_local ? "; local ranks need a thread each, as fanfold.run gives" : "");
+}
+
+}  // namespace
+
+std::uint64_t format_field(RowFormat format) {
+  return (static_cast<std::uint64_t>(format.dtype) + 1) << kDTypeShift |
+         static_cast<std::uint64_t>(format.row_bytes);
+}
+
+void throw_fault(const Fault& fault, const Reporter& reporter) {
+  switch (fault.kind) {
+    case FaultKind::kMismatch:
+      throw MismatchError(describe_mismatch(fault, reporter.rank));
+    case FaultKind::kRejected:
+      throw MismatchError(rejected(fault.peer));
+    case FaultKind::kMissingValues:
+      throw MismatchError(
+          concat("rank ", fault.detail, " expects values, but rank ", fault.peer, " passed none"));
+    case FaultKind::kBadId:
+      throw RoutingError(concat("rank ", fault.peer, ", token ", fault.detail, " has expert id ",
+                                static_cast<std::int64_t>(fault.values[0]), "; ids run from 0 to ",
+                                fault.values[1] - 1, ", and -1 means no expert"));
+    case FaultKind::kTooManyChoices:
+      throw RoutingError(concat("rank ", fault.peer, ", token ", fault.detail, " chose more than ",
+                                kMaxTopK, " experts, which is the limit"));
+    case FaultKind::kOverflow:
+      throw CapacityError(concat(
+          "rank ", fault.peer, " needs ", fault.values[0], " rows but its capacity is ",
+          fault.values[1],
+          fault.values[1] == kMaxRows
+              ? ", which is the limit; send fewer tokens in one call"
+              : "; raise it, drop what does not fit, or leave it out to get the rows needed"));
+    case FaultKind::kTimeout:
+      throw PeerTimeout(describe_timeout(fault, reporter));
+    case FaultKind::kCancelled:
+      throw PeerTimeout(concat("rank ", fault.peer, " was interrupted"));
+    case FaultKind::kOverlap:
+    case FaultKind::kNone:
+      break;
+  }
+  throw MismatchError(concat("rank ", fault.peer, " ran two calls of one group at once; replay a ",
+                             "graph only in stream order with the group's other calls"));
+}
+
+}  // namespace fanfold

@@ -1,0 +1,23 @@
+// Turns what the workers recorded into the error that the user sees.
+#pragma once
+
+#include <cstdint>
+
+#include "fanfold/payload.hpp"
+#include "protocol/status.hpp"
+
+namespace fanfold {
+
+/// A row format as a header field. Zero is left for a payload that is absent.
+std::uint64_t format_field(RowFormat format);
+
+struct Reporter {
+  int rank;
+  int num_ranks;
+  double timeout_seconds;
+  bool is_local;
+};
+
+[[noreturn]] void throw_fault(const protocol::Fault& fault, const Reporter& reporter);
+
+}  // namespace fanfold

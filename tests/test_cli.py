@@ -1,0 +1,96 @@
+"""The commands, as a user runs them."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from fanfold.cli import main
+
+SMALL = ["--tokens", "40", "--hidden", "136", "--experts", "8", "--topk", "3"]
+
+
+def torchrun(processes, *arguments):
+    command = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command += [f"--nproc-per-node={processes}", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_demo_matches_the_reference(device, capsys):
+    assert main(["demo", "--device", device, "--ranks", "3"]) == 0
+    assert "matches the reference" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("ranks", "name"),
+    [(8, "olmoe-layer0.npz"), (4, "qwen1.5-moe-layer12.npz"), (2, "deepseek-v3-prefill-loads.npz")],
+)
+def test_demo_with_recorded_routing(device, recording, ranks, name):
+    arguments = ["--device", device, "--ranks", str(ranks), "--routing", str(recording(name))]
+    assert main(["demo", *arguments]) == 0
+
+
+def test_demo_under_torchrun(device):
+    output = torchrun(2, "-m", "fanfold", "demo", "--device", device)
+    assert output.count("matches the reference") == 1
+
+
+@pytest.mark.parametrize("flags", [[], ["--dtype", "fp8", "--registered", "--eager"]], ids=str)
+def test_bench_reports_every_call(device, capsys, tmp_path, flags):
+    calls = ["plan", "dispatch", "combine", "weighted", "backward", "round-trip"]
+    arguments = ["--device", device, "--ranks", "2", *SMALL, "--calls", *calls, *flags]
+    assert main(["bench", *arguments, "--json", "--plot", str(tmp_path / "plot.png")]) == 0
+    figures = json.loads(capsys.readouterr().out)["figures"]
+    assert [figure["call"] for figure in figures] == calls
+    assert [bool(f["pytorch_microseconds"]) for f in figures] == [False, True, True] + [False] * 3
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_under_torchrun(device):
+    output = torchrun(2, "-m", "fanfold", "bench", "--device", device, *SMALL, "--json")
+    assert [figure["ranks"] for figure in json.loads(output)["figures"]] == [2, 2]
+
+
+IDS = np.array([[0, 1], [2, -1], [3, 3]])
+
+
+def test_a_routing_file_of_any_integer_type_and_byte_order(tmp_path):
+    path = tmp_path / "routing.npz"
+    np.savez_compressed(path, topk_ids=np.asfortranarray(IDS.astype(">i2")), num_experts=[4])
+    assert main(["demo", "--device", "cpu", "--routing", str(path)]) == 0
+
+
+@pytest.mark.parametrize(
+    ("arrays", "cause"),
+    [
+        ({"ids": IDS}, "neither topk_ids nor tokens_per_expert"),
+        ({"topk_ids": IDS}, "num_experts"),
+        ({"topk_ids": IDS[0], "num_experts": 4}, "shape [2]"),
+        ({"topk_ids": IDS[:0], "num_experts": 4}, "shape [0, 2]"),
+        ({"topk_ids": IDS / 2, "num_experts": 4}, "integers"),
+        ({"topk_ids": IDS + 1, "num_experts": 4}, "token 2 has id 4"),
+        ({"topk_ids": IDS.astype(object), "num_experts": 4}, "allow_pickle=False"),
+        ({"topk_ids": IDS, "num_experts": 4, "topk_weights": IDS.T}, "topk_weights has shape"),
+        ({"topk_ids": IDS, "num_experts": 6}, "6 experts"),
+        ({"tokens_per_expert": -np.ones(8)}, "negative"),
+        ({"tokens_per_expert": np.ones((2, 2, 2))}, "shape [2, 2, 2]"),
+        (b"PK\x03\x04 and no more", "truncated"),
+        (b"token,expert\n0,1\n", "not an .npz"),
+        (None, "No such file"),
+    ],
+)
+@pytest.mark.parametrize("command", ["demo", "bench"])
+def test_a_bad_routing_file_gets_one_line(tmp_path, capsys, command, arrays, cause):
+    path = tmp_path / "routing.npz"
+    if isinstance(arrays, dict):
+        np.savez(path, **arrays)
+    elif arrays is not None:
+        path.write_bytes(arrays)
+    assert main([command, "--device", "cpu", "--ranks", "4", "--routing", str(path)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line

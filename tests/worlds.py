@@ -1,0 +1,138 @@
+"""Ways to run one function on every rank: as threads of this process, or a process each."""
+
+import multiprocessing
+import os
+import tempfile
+import traceback
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_map_only
+
+import fanfold
+
+TIMEOUT = float(os.environ.get("FANFOLD_TEST_TIMEOUT", 20))
+
+
+def to_host(result):
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), result)
+
+
+def outcome_of(body):
+    """Turns a rank's exception into its result, so that a test can look at every rank's."""
+
+    def catching(group):
+        try:
+            result = body(group)
+            group.check()
+        except (fanfold.Error, TypeError, ValueError) as error:
+            return error
+        return result
+
+    return catching
+
+
+def _options_for(rank, options):
+    return {name: value[rank] if isinstance(value, list) else value for name, value in options.items()}
+
+
+class Threads:
+    rank_counts = (1, 2, 3, 4, 5, 8)
+
+    def __init__(self, device, **options):
+        self.device = device
+        self._options = {"timeout": TIMEOUT, **options}
+
+    def run(self, ranks, body, **options):
+        groups = fanfold.Group.local(ranks, self.device, **{**self._options, **options})
+        results = fanfold.run(groups, body)
+        for group in groups:
+            group.close()
+        return to_host(results)
+
+
+def _serve(rank, ranks, store, connection):
+    # Lets symmetric memory put several ranks on one GPU.
+    os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    if torch.cuda.is_available():
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
+    while task := connection.recv_bytes():
+        try:
+            reply = True, to_host(cloudpickle.loads(task)(rank))
+        except BaseException:
+            reply = False, traceback.format_exc()
+        connection.send_bytes(cloudpickle.dumps(reply))
+    dist.destroy_process_group()
+
+
+class Pool:
+    """Processes that share a gloo group. They take seconds to start, so tests share them."""
+
+    def __init__(self, ranks):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch", "fanfold"])
+        self._folder = tempfile.TemporaryDirectory()
+        self._connections, self.processes = [], []
+        for rank in range(ranks):
+            mine, theirs = context.Pipe()
+            arguments = rank, ranks, f"{self._folder.name}/store", theirs
+            self.processes.append(context.Process(target=_serve, args=arguments, daemon=True))
+            self.processes[-1].start()
+            self._connections.append(mine)
+
+    def start(self, task):
+        for connection in self._connections:
+            connection.send_bytes(cloudpickle.dumps(task))
+
+    def result(self, rank):
+        succeeded, result = cloudpickle.loads(self._connections[rank].recv_bytes())
+        assert succeeded, f"rank {rank} failed:\n{result}"
+        return result
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self._folder.cleanup()
+
+
+_pools = {}
+
+
+def in_processes(ranks, task):
+    """Calls `task(rank)` in each of `ranks` processes."""
+    pool = _pools.pop(ranks, None) or Pool(ranks)
+    try:
+        pool.start(task)
+        results = [pool.result(rank) for rank in range(ranks)]
+    except BaseException:
+        pool.close()
+        raise
+    _pools[ranks] = pool
+    return results
+
+
+def close_pools():
+    while _pools:
+        _pools.popitem()[1].close()
+
+
+class Processes:
+    rank_counts = (2, 3, 4)
+
+    def __init__(self, device):
+        self.device = device
+
+    def run(self, ranks, body, **options):
+        """An option that is a list has a value for each rank."""
+        device, options = self.device, {"timeout": TIMEOUT, **options}
+
+        def task(rank):
+            with fanfold.Group(None, device, **_options_for(rank, options)) as group:
+                return body(group)
+
+        return in_processes(ranks, task)
