@@ -1,24 +1,14 @@
 """The commands, as a user runs them."""
 
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
 from fanfold.cli import main
+from worlds import torchrun
 
 SMALL = ["--tokens", "40", "--hidden", "136", "--experts", "8", "--topk", "3"]
-
-
-def torchrun(processes, *arguments):
-    command = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
-    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command += [f"--nproc-per-node={processes}", *arguments]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
 
 
 def test_demo_matches_the_reference(device, capsys):

@@ -2,6 +2,8 @@
 
 import multiprocessing
 import os
+import subprocess
+import sys
 import tempfile
 import traceback
 
@@ -119,6 +121,20 @@ def in_processes(ranks, task):
 def close_pools():
     while _pools:
         _pools.popitem()[1].close()
+
+
+def python(*arguments, **options):
+    """What a Python command prints. It must succeed."""
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def torchrun(processes, *arguments):
+    on_loopback = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+    launcher = "-m", "torch.distributed.run", f"--nproc-per-node={processes}", *on_loopback
+    return python(*launcher, *arguments, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
 
 
 class Processes:

@@ -237,6 +237,13 @@ class Group:
         _refuse_capture(self.device)
         return self._empty(shape, torch.get_default_dtype() if dtype is None else dtype)
 
+    def reject(self) -> None:
+        """Counts a call that this rank will not make, so that peers do not wait for it.
+
+        For wrappers that check arguments themselves; fanfold's own checks already do it.
+        """
+        self._endpoint.reject()
+
     def check(self) -> None:
         """Waits for queued calls and for the current stream, and raises what they reported."""
         self._endpoint.core.check(self._endpoint.stream())

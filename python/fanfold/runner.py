@@ -1,7 +1,6 @@
 """Runs the ranks of a local group, a thread each."""
 
 import concurrent.futures
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -40,8 +39,7 @@ def run(groups: Sequence[Group], function: Callable[[Group], T]) -> list[T]:
                 return function(group)
         except BaseException:
             # Ranks that go on must not wait for this one.
-            with contextlib.suppress(Error):
-                group._endpoint.reject()
+            group.reject()
             raise
         finally:
             cores[group.rank].leave_thread()

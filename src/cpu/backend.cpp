@@ -1,6 +1,7 @@
 #include "cpu/backend.hpp"
 
 #include <sched.h>
+#include <sys/mman.h>
 
 #include <cstring>
 #include <new>
@@ -20,6 +21,20 @@ int threads_worth_starting(const protocol::Call& call) {
   const std::int64_t rows = std::int64_t{call.num_rows} + call.plan.num_tokens;
   return static_cast<int>(
       protocol::bounded<std::int64_t>(rows * call.ring_pitch / kBytesPerThread, 1, call.num_teams));
+}
+
+/// Outputs are mostly fresh memory, and faulting it in by small pages costs more than filling it.
+void prefer_huge_pages(const protocol::Call& call) {
+  constexpr std::size_t kHugePage = 2 << 20;
+  const std::size_t rows =
+      call.operation == protocol::Operation::kFold ? call.plan.num_tokens : call.num_rows;
+  for (const protocol::Columns& columns : std::span(call.payloads).first(call.num_payloads)) {
+    void* begin = columns.to;
+    std::size_t size = rows * columns.to_pitch;
+    if (columns.num_bytes == columns.to_pitch && std::align(kHugePage, kHugePage, begin, size) != nullptr) {
+      madvise(begin, size / kHugePage * kHugePage, MADV_HUGEPAGE);
+    }
+  }
 }
 
 }  // namespace
@@ -48,6 +63,7 @@ void Backend::run(protocol::Launch& launch, Stream /*stream*/) {
   };
   std::vector<std::jthread> helpers;
   if (call.operation != protocol::Operation::kPlan) {
+    prefer_huge_pages(call);
     call.num_teams = threads_worth_starting(call);
     for (int i = 1; i < call.num_teams; ++i) helpers.emplace_back(take_part);
   }

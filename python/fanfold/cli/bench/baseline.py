@@ -20,6 +20,10 @@ class Baseline:
         self._sent = [traffic.token[traffic.owner == rank] % traffic.num_tokens for rank in mine]
         self._arrival = [traffic.owner[traffic.server == rank].argsort(stable=True) for rank in mine]
         self._by_expert = [order.argsort() for order in self._arrival]
+        self._bags = [
+            (order, torch.searchsorted(tokens, torch.arange(self._num_tokens, device=order.device)))
+            for tokens, order in (sent.sort() for sent in self._sent)
+        ]
 
     def dispatch(self, tokens: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         received = self._ranks.all_to_all(_select(tokens, self._sent), self._splits)
@@ -27,6 +31,12 @@ class Baseline:
 
     def combine(self, rows: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         returned = self._ranks.all_to_all(_select(rows, self._arrival), self._splits_back)
+        if self._ranks.device.type == "cuda":
+            # index_add_ is made of atomic adds there, and takes twice as long as this gather.
+            return [
+                torch.nn.functional.embedding_bag(order, array, starts, mode="sum")
+                for array, (order, starts) in zip(returned, self._bags, strict=True)
+            ]
         return [
             array.new_zeros(self._num_tokens, array.shape[1]).index_add_(0, tokens, array)
             for array, tokens in zip(returned, self._sent, strict=True)

@@ -1,0 +1,23 @@
+"""The examples run. Each checks its own result."""
+
+import importlib.util
+import pathlib
+
+import pytest
+
+from worlds import python, torchrun
+
+ROOT = pathlib.Path(__file__).parents[1]
+
+
+@pytest.mark.gpu
+def test_two_micro_batches():
+    assert "bit for bit" in python(ROOT / "examples/two_micro_batches.py")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(importlib.util.find_spec("megatron") is None, reason="needs megatron-core")
+def test_megatron_gpt():
+    output = torchrun(2, ROOT / "examples/megatron_gpt.py")
+    print(output)
+    assert "The losses differ by at most" in output
