@@ -14,17 +14,19 @@ from deep_ep.hybrid_ep_buffer import indices_to_map
 from test_autograd import expected_gradients, expert, loss_of
 from worlds import in_processes
 
+pytestmark = pytest.mark.gpu
+
 
 def needs(package):
     return pytest.mark.skipif(importlib.util.find_spec(package) is None, reason=f"needs {package}")
 
 
-def check(device, layer):
+def check(layer):
     case = Case((24, 9), 64, 4, 3, routing_kind="distinct", with_values=True)
 
     def task(rank):
-        x, weights = (array[rank].to(device).requires_grad_() for array in (case.x, case.numbers))
-        y = layer(x, case.routings[rank].to(device), weights, lambda rows: expert(rows, rank))
+        x, weights = (array[rank].cuda().requires_grad_() for array in (case.x, case.numbers))
+        y = layer(x, case.routings[rank].cuda(), weights, lambda rows: expert(rows, rank))
         return torch.autograd.grad(loss_of(y, rank), [x, weights])
 
     for actual, expected in zip(in_processes(2, task), expected_gradients(case), strict=True):
@@ -32,7 +34,6 @@ def check(device, layer):
             assert (got - wanted).norm() <= 2e-2 * wanted.norm()
 
 
-@pytest.mark.gpu
 @needs("torchtitan")
 @pytest.mark.parametrize("capacity_factor", [None, 4.0], ids=["blocking", "non-blocking"])
 def test_torchtitan(capacity_factor):
@@ -50,12 +51,12 @@ def test_torchtitan(capacity_factor):
         out = experts(rows) * scores[:, None].bfloat16()
         return hybridep.combine_tokens(out, state, remat_region_name="combine", pad_multiple=8)
 
-    check("cuda", layer)
+    check(layer)
 
 
 @needs("nemo_automodel")
 @pytest.mark.parametrize("by_index", [False, True], ids=["map", "indices"])
-def test_automodel(device, by_index):
+def test_automodel(by_index):
     def layer(x, ids, weights, experts):
         from nemo_automodel.components.moe.megatron import fused_a2a
 
@@ -68,4 +69,4 @@ def test_automodel(device, by_index):
         out = (experts(rows) * scores[:, None]).bfloat16()
         return fused_a2a.hybrid_ep_combine(out, handle, counts.sum())
 
-    check(device, layer)
+    check(layer)
