@@ -40,6 +40,8 @@ add_library(fanfold STATIC
   src/runtime/dtype.cpp
   src/runtime/faults.cpp
   src/runtime/group.cpp
+  src/runtime/launcher.cpp
+  src/runtime/placement.cpp
   src/runtime/plan.cpp
   src/runtime/rank.cpp)
 add_library(fanfold::fanfold ALIAS fanfold)
@@ -59,9 +61,10 @@ if(FANFOLD_CUDA)
   find_package(CUDAToolkit REQUIRED)
   target_sources(fanfold PRIVATE
     src/cuda/backend.cpp
+    src/cuda/direct_kernels.cu
     src/cuda/grid.cpp
-    src/cuda/kernels.cu
     src/cuda/meeting.cpp
+    src/cuda/ring_kernels.cu
     src/cuda/yardstick.cu)
   set_target_properties(fanfold PROPERTIES
     CUDA_STANDARD 20 CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")

@@ -42,7 +42,7 @@ class Settings {
     replace("most_slots", tuning.cutting.most_slots);
     replace("item_bytes", tuning.cutting.item_bytes);
     replace("part_split", tuning.cutting.part_split);
-    replace("experiment", tuning.experiment);
+    replace("item_bytes", tuning.cutting.lent_item_bytes);
     tuning.cutting.workers = tuning.warps * number("sms");
   }
 
@@ -52,7 +52,7 @@ class Settings {
       {"ranks", "8"}, {"tokens", "4096"}, {"hidden", "7168"}, {"experts", "64"}, {"topk", "8"},
       {"dtype", "bfloat16"}, {"sms", "2"}, {"bulk", "1"}, {"registered", "0"}, {"trials", "5"},
       {"warps", ""}, {"slack", ""}, {"least_slots", ""}, {"most_slots", ""}, {"item_bytes", ""},
-      {"part_split", ""}, {"experiment", ""}};
+      {"part_split", ""}, {"layout", "expert"}, {"window_mib", "64"}};
 };
 
 void run_case(const Settings& settings, Workload& workload) {
@@ -62,8 +62,10 @@ void run_case(const Settings& settings, Workload& workload) {
   Session session(workload, {.gpu = 0,
                              .sms = settings.number("sms"),
                              .timeout = std::chrono::seconds(2),
+                             .window_bytes = std::int64_t{settings.number("window_mib")} << 20,
                              .bulk_copies = settings.number("bulk") != 0,
                              .overrides = &overrides},
+                  settings.text("layout") == "token" ? Layout::kByToken : Layout::kByExpert,
                   settings.number("registered") != 0);
   session.verify();
   std::istringstream calls(settings.text("calls"));

@@ -5,6 +5,7 @@
 #include <future>
 #include <numeric>
 #include <random>
+#include <set>
 
 #include "cpu/floats.hpp"
 #include "cuda/runtime.hpp"
@@ -63,7 +64,7 @@ Workload::Workload(const Shape& shape) : shape_(shape), arrays_(shape.ranks) {
   std::vector<std::int64_t> loads(shape.experts);
   std::iota(order.begin(), order.end(), 0);
   for (Arrays& arrays : arrays_) {
-    std::vector<std::int64_t> ids;
+    std::vector<std::int64_t>& ids = arrays.host_ids;
     for (int i = 0; i < shape.tokens * shape.top_k; ++i) {
       const int k = i % shape.top_k;
       std::swap(order[k], order[k + random() % (shape.experts - k)]);
@@ -94,9 +95,7 @@ Workload::Workload(const Shape& shape) : shape_(shape), arrays_(shape.ranks) {
     if (shape.tokens * row_bytes * shape.top_k * shape.ranks < std::int64_t{24} << 30) {
       arrays.row_gradients = gpu::allocate_device_memory(arrays.num_rows * row_bytes);
     }
-    arrays.stream = make_handle(
-        [](cudaStream_t* made) { return cudaStreamCreateWithFlags(made, cudaStreamNonBlocking); },
-        cudaStreamDestroy);
+    arrays.stream = gpu::make_stream();
     ++rank;
   }
 }
@@ -121,14 +120,15 @@ std::vector<std::byte> Workload::token(int rank, int index, int factor) const {
   return bytes;
 }
 
-Session::Session(const Workload& workload, const GroupOptions& options, bool registered)
+Session::Session(const Workload& workload, const GroupOptions& options, Layout layout, bool registered)
     : workload_(workload),
+      layout_(layout),
       groups_(Group::local(workload.shape().ranks, options)),
       plans_(groups_.size()) {
   for (Group& group : groups_) {
     const Workload::Arrays& arrays = workload.arrays(group.rank());
     storages_.push_back(gpu::allocate_device_memory(
-        group.plan_bytes(routing_of(workload, group.rank()), Layout::kByExpert)));
+        group.plan_bytes(routing_of(workload, group.rank()), options_of(group.rank()))));
     const std::int64_t row_bytes = workload.format().row_bytes;
     check(cudaMemset(arrays.y.get(), 0xFF, workload.shape().tokens * row_bytes), "clear");
     if (!registered) continue;
@@ -138,23 +138,33 @@ Session::Session(const Workload& workload, const GroupOptions& options, bool reg
   check(cudaDeviceSynchronize(), "set up");
 }
 
+PlanOptions Session::options_of(int rank) const {
+  const bool by_token = layout_ == Layout::kByToken;
+  return {by_token ? 1 : kPadMultiple, workload_.arrays(rank).num_rows, Overflow::kRaise, layout_};
+}
+
 void Session::make(const std::string& call, int rank) {
   const Workload::Arrays& arrays = workload_.arrays(rank);
   Group& group = groups_[rank];
   Stream stream = arrays.stream.get();
   const RowFormat format = workload_.format();
   auto* weights = static_cast<float*>(arrays.weights.get());
+  const std::array tokens{Payload{format, arrays.x.get(), arrays.rows.get()}};
+  const Routing routing = routing_of(workload_, rank);
+  const PlanOptions options = options_of(rank);
   if (call == "plan") {
-    plans_[rank] = group.plan(routing_of(workload_, rank), {kPadMultiple, arrays.num_rows},
-                              storages_[rank].get(), stream);
+    plans_[rank] = group.plan(routing, options, storages_[rank].get(), stream);
     return;
+  }
+  if (call == "fused" || call == "round-trip") {
+    plans_[rank] = group.dispatch(routing, options, storages_[rank].get(), {tokens}, stream);
+    if (call == "fused") return;
   }
   const Plan& plan = plans_[rank].value();
   if (call == "dispatch") {
-    group.dispatch(plan, std::array{Payload{format, arrays.x.get(), arrays.rows.get()}}, stream);
-  } else if (call == "combine" || call == "weighted") {
-    group.combine(plan, {format, arrays.rows.get(), arrays.y.get()},
-                  call == "weighted" ? weights : nullptr, stream);
+    group.dispatch(plan, {tokens}, stream);
+  } else if (call == "combine" || call == "weighted" || call == "round-trip") {
+    group.combine(plan, {{format, arrays.rows.get(), arrays.y.get()}, call == "weighted" ? weights : nullptr}, stream);
   } else if (call == "backward") {
     group.combine_backward(plan, {format, arrays.x.get(), arrays.row_gradients.get()},
                            arrays.rows.get(),
@@ -176,8 +186,18 @@ void Session::finish() {
   for (Group& group : groups_) group.check(workload_.arrays(group.rank()).stream.get());
 }
 
+int Session::rows_of(int rank, int token) const {
+  const Shape& shape = workload_.shape();
+  if (layout_ != Layout::kByToken) return shape.top_k;
+  std::set<std::int64_t> servers;
+  for (int k = 0; k < shape.top_k; ++k) {
+    servers.insert(workload_.arrays(rank).host_ids[token * shape.top_k + k] / (shape.experts / shape.ranks));
+  }
+  return static_cast<int>(servers.size());
+}
+
 void Session::verify() {
-  for (const char* call : {"plan", "dispatch", "combine"}) {
+  for (const char* call : {"fused", "combine"}) {
     on_all_ranks([&](int rank) { make(call, rank); });
   }
   finish();
@@ -187,7 +207,7 @@ void Session::verify() {
     for (const int index : {0, shape.tokens / 3, shape.tokens - 1}) {
       const auto* y = static_cast<const std::byte*>(workload_.arrays(rank).y.get());
       check(cudaMemcpy(found.data(), y + index * found.size(), found.size(), cudaMemcpyDefault), "copy");
-      if (found != workload_.token(rank, index, shape.top_k)) throw Error("a round trip is wrong");
+      if (found != workload_.token(rank, index, rows_of(rank, index))) throw Error("a round trip is wrong");
     }
   }
 }

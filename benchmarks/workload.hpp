@@ -25,6 +25,7 @@ class Workload {
  public:
   struct Arrays {
     std::int64_t num_rows = 0;
+    std::vector<std::int64_t> host_ids;
     std::shared_ptr<void> ids, weights, weight_gradients, x, y, rows, row_gradients;
     std::shared_ptr<CUstream_st> stream;
   };
@@ -45,19 +46,22 @@ class Workload {
 
 class Session {
  public:
-  Session(const Workload& workload, const GroupOptions& options, bool registered);
+  Session(const Workload& workload, const GroupOptions& options, Layout layout, bool registered);
 
-  /// Throws unless a round trip multiplies sampled tokens by top-k.
+  /// Throws unless a round trip multiplies sampled tokens by their number of rows.
   void verify();
   /// The slowest rank's time for one call, as the median of the trials.
   double microseconds(const std::string& call, int trials);
 
  private:
+  [[nodiscard]] PlanOptions options_of(int rank) const;
+  [[nodiscard]] int rows_of(int rank, int token) const;
   void make(const std::string& call, int rank);
   void on_all_ranks(const std::function<void(int)>& action);
   void finish();
 
   const Workload& workload_;
+  Layout layout_;
   std::vector<Group> groups_;
   std::vector<std::shared_ptr<void>> storages_;
   std::vector<std::optional<Plan>> plans_;

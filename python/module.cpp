@@ -20,10 +20,15 @@ namespace {
 namespace nb = nanobind;
 
 using Address = std::uintptr_t;
-/// Type, row bytes, input, the input's pitch, output.
-using PayloadTuple = std::tuple<int, std::int64_t, Address, std::int64_t, Address>;
-/// Kind, data, tokens, columns, experts.
-using RoutingTuple = std::tuple<int, Address, std::int64_t, std::int64_t, std::int64_t>;
+/// Type, row bytes, input, the input's pitch, output, the output's layout.
+using PayloadTuple = std::tuple<int, std::int64_t, Address, std::int64_t, Address, int>;
+/// Format, scales, their layout, the global scale.
+using QuantiseTuple = std::tuple<int, Address, int, Address>;
+/// The fields of PlanSpec in plan.py.
+using SpecTuple = std::tuple<int, std::int64_t, std::int64_t, std::int64_t, int, std::int64_t,
+                             std::optional<std::int64_t>, bool, std::int64_t, std::int64_t>;
+/// A spec, and the addresses of the routing, the placement table and the storage.
+using PlanningTuple = std::tuple<SpecTuple, Address, Address, Address>;
 
 template <class T = void>
 T* pointer(Address address) {
@@ -37,13 +42,36 @@ std::vector<void*> pointers(const std::vector<Address>& addresses) {
 }
 
 Payload to_payload(const PayloadTuple& tuple) {
-  const auto [dtype, row_bytes, from, pitch, to] = tuple;
-  return {{static_cast<DType>(dtype), row_bytes}, pointer(from), pointer(to), pitch};
+  const auto [dtype, row_bytes, from, pitch, to, layout] = tuple;
+  return {{static_cast<DType>(dtype), row_bytes}, pointer(from), pointer(to), pitch,
+          static_cast<WordLayout>(layout)};
 }
 
-Routing to_routing(const RoutingTuple& tuple) {
-  const auto [kind, data, num_tokens, num_columns, num_experts] = tuple;
-  return {static_cast<RoutingKind>(kind), pointer(data), num_tokens, num_columns, num_experts};
+std::vector<Payload> to_payloads(const std::vector<PayloadTuple>& tuples) {
+  std::vector<Payload> payloads(tuples.size());
+  std::ranges::transform(tuples, payloads.begin(), to_payload);
+  return payloads;
+}
+
+Quantise to_quantise(const QuantiseTuple& tuple) {
+  const auto [format, scales, layout, global_scale] = tuple;
+  return {static_cast<Quantisation>(format), pointer(scales), static_cast<WordLayout>(layout),
+          pointer<float>(global_scale)};
+}
+
+struct Planning {
+  Routing routing;
+  PlanOptions options;
+  void* storage;
+};
+
+Planning to_planning(const PlanningTuple& tuple) {
+  const auto& [spec, data, table, storage] = tuple;
+  const auto& [kind, tokens, columns, experts, layout, pad_multiple, capacity, drops, slots, print] = spec;
+  return {{static_cast<RoutingKind>(kind), pointer(data), tokens, columns, experts},
+          {pad_multiple, capacity, drops ? Overflow::kDrop : Overflow::kRaise, static_cast<Layout>(layout),
+           {pointer<std::int32_t>(table), slots, static_cast<std::uint64_t>(print)}},
+          pointer(storage)};
 }
 
 Values to_values(Address from, Address to) { return {pointer<float>(from), pointer<float>(to)}; }
@@ -117,9 +145,9 @@ void bind_errors(nb::module_& module) {
 void bind_set_up(nb::module_& module) {
   nb::class_<GroupOptions>(module, "Options")
       .def("__init__", [](GroupOptions* self, std::optional<int> gpu, std::optional<int> sms,
-                          double timeout, std::int64_t window_bytes, bool bulk_copies) {
+                          double timeout, std::int64_t window_bytes, bool bulk_copies, Address mask, Address waited_ns) {
         new (self) GroupOptions{gpu,         sms, std::chrono::duration<double>(timeout), window_bytes,
-                                bulk_copies, python_was_interrupted};
+                                bulk_copies, pointer<std::int32_t>(mask), pointer<std::int64_t>(waited_ns), python_was_interrupted};
       });
   module.def("check_options", &Group::check_options);
 
@@ -130,10 +158,10 @@ void bind_set_up(nb::module_& module) {
         Group(to_bootstrap(rank, num_ranks, all_gather), pointers(windows), options),
         std::move(owner));
   });
-  module.def("local", [](int num_ranks, const GroupOptions& options) {
+  module.def("local", [](int num_ranks, const nb::object& owner, const GroupOptions& options) {
     nb::list members;
     for (Group& group : Group::local(num_ranks, options)) {
-      members.append(std::make_unique<Member>(std::move(group), nb::none()));
+      members.append(std::make_unique<Member>(std::move(group), owner));
     }
     return members;
   });
@@ -151,9 +179,16 @@ void bind_set_up(nb::module_& module) {
 }
 
 void bind_plan(nb::module_& module) {
+  module.def("placement_table", [](const std::vector<std::int64_t>& slots, std::int64_t num_experts) {
+    const PlacementTable table = placement_table(slots, num_experts);
+    return std::pair(table.words, static_cast<std::int64_t>(table.fingerprint));
+  });
+  module.def("window_bytes_for", [](int num_ranks, std::int64_t num_tokens, std::int64_t top_k,
+                                    std::int64_t num_experts, std::int64_t row_bytes, bool masking) {
+    return window_bytes_for({num_ranks, num_tokens, top_k, num_experts, row_bytes, masking});
+  });
   nb::class_<Plan>(module, "Plan")
       .def_prop_ro("num_rows", &Plan::num_rows)
-      .def_prop_ro("num_segments", &Plan::num_segments)
       .def_prop_ro("tokens_per_expert",
                    [](const Plan& plan) { return std::bit_cast<Address>(plan.tokens_per_expert()); })
       .def_prop_ro("offsets", [](const Plan& plan) { return std::bit_cast<Address>(plan.offsets()); })
@@ -161,42 +196,48 @@ void bind_plan(nb::module_& module) {
                    [](const Plan& plan) { return std::bit_cast<Address>(plan.num_dropped()); });
 }
 
-void bind_calls(nb::class_<Member>& member) {
-  member.def("plan_bytes", [](const Member& self, const RoutingTuple& routing, int layout) {
-    return self.group().plan_bytes(to_routing(routing), static_cast<Layout>(layout));
+void bind_planning(nb::class_<Member>& member) {
+  member.def("plan_bytes", [](const Member& self, const PlanningTuple& tuple) {
+    const auto [routing, options, storage] = to_planning(tuple);
+    return self.group().plan_bytes(routing, options);
   });
-  member.def("plan", [](const Member& self, const RoutingTuple& routing, int layout,
-                        std::int64_t pad_multiple, std::optional<std::int64_t> capacity, bool drops,
-                        const std::vector<std::pair<int, std::int64_t>>& arrays, Address storage,
-                        Address stream) {
-    const PlanOptions options{pad_multiple, capacity, drops ? Overflow::kDrop : Overflow::kRaise,
-                              static_cast<Layout>(layout)};
-    std::vector<RowFormat> formats(arrays.size());
-    std::ranges::transform(arrays, formats.begin(), [](const auto& array) {
-      return RowFormat{static_cast<DType>(array.first), array.second};
-    });
+  member.def("adopt", [](const Member& self, const PlanningTuple& tuple) {
+    const auto [routing, options, storage] = to_planning(tuple);
+    return self.group().adopt(routing, options, storage);
+  });
+  // With `dispatches` false, the rest only describes the dispatch that will follow.
+  member.def("plan", [](const Member& self, const PlanningTuple& tuple, bool dispatches,
+                        const std::vector<PayloadTuple>& tuples, Address from, Address to,
+                        const QuantiseTuple& quantise, bool defer, Address handle) {
+    const Planning planning = to_planning(tuple);
+    const std::vector<Payload> payloads = to_payloads(tuples);
+    const Dispatch dispatch{payloads, to_values(from, to), to_quantise(quantise), defer};
+    Stream stream = pointer<CUstream_st>(handle);
     std::optional<Plan> plan;
     self.call([&](Group& group) {
-      plan = group.plan(to_routing(routing), options, pointer(storage), pointer<CUstream_st>(stream),
-                        formats);
+      const auto& [routing, options, storage] = planning;
+      plan = dispatches ? group.dispatch(routing, options, storage, dispatch, stream)
+                        : group.plan(routing, options, storage, stream, dispatch);
     });
     return plan;
   });
-  member.def("dispatch", [](const Member& self, const Plan& plan,
-                            const std::vector<PayloadTuple>& tuples, Address from, Address to,
-                            Address stream) {
-    std::vector<Payload> payloads(tuples.size());
-    std::ranges::transform(tuples, payloads.begin(), to_payload);
+}
+
+void bind_calls(nb::class_<Member>& member) {
+  member.def("dispatch", [](const Member& self, const Plan& plan, const std::vector<PayloadTuple>& tuples,
+                            Address from, Address to, const QuantiseTuple& quantise, bool defer, Address stream) {
+    const std::vector<Payload> payloads = to_payloads(tuples);
     self.call([&](Group& group) {
-      group.dispatch(plan, payloads, pointer<CUstream_st>(stream), to_values(from, to));
+      group.dispatch(plan, {payloads, to_values(from, to), to_quantise(quantise), defer},
+                     pointer<CUstream_st>(stream));
     });
   });
   member.def("combine", [](const Member& self, const Plan& plan, const PayloadTuple& payload,
-                           Address weights, Address from, Address to, Address stream) {
-    self.call([&](Group& group) {
-      group.combine(plan, to_payload(payload), pointer<float>(weights), pointer<CUstream_st>(stream),
-                    to_values(from, to));
-    });
+                           Address weights, Address from, Address to, Address addend,
+                           Address second_addend, bool invariant, bool defer, Address stream) {
+    const Combine combine{to_payload(payload), pointer<float>(weights), to_values(from, to),
+                          {pointer(addend), pointer(second_addend)}, invariant, defer};
+    self.call([&](Group& group) { group.combine(plan, combine, pointer<CUstream_st>(stream)); });
   });
   member.def("combine_backward", [](const Member& self, const Plan& plan, const PayloadTuple& payload,
                                     Address rows, Address from, Address to, Address stream) {
@@ -212,6 +253,8 @@ void bind_group(nb::module_& module) {
   member.def_prop_ro("rank", [](const Member& self) { return self.group().rank(); })
       .def_prop_ro("num_ranks", [](const Member& self) { return self.group().num_ranks(); })
       .def_prop_ro("sms", [](const Member& self) { return self.group().sms(); })
+      .def("receive", call_on_stream<&Group::receive>)
+      .def("take_timeouts", [](const Member& self) { return self.group().take_timeouts(); })
       .def("reject", call_on_stream<&Group::reject>)
       .def("check", call_on_stream<&Group::check>)
       .def("close", call_on_stream<&Group::close>)
@@ -225,6 +268,7 @@ void bind_group(nb::module_& module) {
       .def("unregister_memory", [](const Member& self, Address address) {
         self.group().unregister_memory(pointer(address));
       });
+  bind_planning(member);
   bind_calls(member);
 }
 

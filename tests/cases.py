@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+import fanfold
 import reference
 from reference import assert_same_bits
 
@@ -29,6 +30,11 @@ class Case:
     weighted: bool = False
     with_values: bool = False
     registered: bool = False
+    num_addends: int = 0
+    invariant: bool = False
+    defer: bool = False
+    #: Slots beyond the experts, which makes a random placement with replicas and gaps.
+    spare_slots_per_rank: int = 0
     #: Each rank's routing, in place of a random one.
     routings: list | None = None
     seed: int = 0
@@ -41,6 +47,7 @@ class Case:
             self.routings = [self._draw(count, generator) for count in self.tokens]
         self.routings = [torch.as_tensor(routing) for routing in self.routings]
         self.numbers = [torch.rand(r.shape, generator=generator) - 0.25 for r in self.routings]
+        self.slots = self._place(generator) if self.spare_slots_per_rank else None
         self.x = [self._rows(count, rank) for rank, count in enumerate(self.tokens)]
 
     def _draw(self, count, generator):
@@ -51,66 +58,93 @@ class Case:
             return torch.rand(shape, generator=generator).topk(self.top_k).indices
         return torch.randint(-1, self.num_experts, (count, self.top_k), generator=generator)
 
+    def _place(self, generator):
+        spare = torch.randint(-1, 2, (self.ranks * self.spare_slots_per_rank,), generator=generator)
+        slots = torch.cat([torch.arange(self.num_experts), spare.clamp(max=self.num_experts - 1)])
+        return slots[torch.randperm(len(slots), generator=generator)].view(self.ranks, -1).tolist()
+
     def _rows(self, count, stream):
         return random_rows(count, self.width, self.dtype, self.seed * 1000 + stream)
 
     @functools.cached_property
     def layouts(self):
-        by_token = self.layout == "token"
         return reference.layouts(
-            self.routings, self.num_experts, self.pad_multiple, self.capacity, by_token
+            self.routings, self.num_experts, self.pad_multiple, self.capacity, self.layout, self.slots
         )
+
+    def num_rows(self, rank):
+        exact = self.capacity is None or self.layout == "strided"
+        return len(self.layouts[rank].sources) if exact else self.capacity
+
+    def addends(self, rank):
+        return [self._rows(self.tokens[rank], 200 + 80 * i + rank) for i in range(self.num_addends)]
 
     def expert_output(self, rank):
         """NaN wherever combine must not read."""
         sources = self.layouts[rank].sources
-        out = self._rows(len(sources) if self.capacity is None else self.capacity, 100 + rank)
+        out = self._rows(self.num_rows(rank), 100 + rank)
         out[len(sources) :] = torch.nan
         out[[row for row, source in enumerate(sources) if source is None]] = torch.nan
         return out
 
     def row_values(self, rank):
-        return torch.arange(len(self.expert_output(rank)), dtype=torch.float32) + 0.5 + rank
+        return torch.arange(self.num_rows(rank), dtype=torch.float32) + 0.5 + rank
 
     def place(self, group, array):
         if not self.registered:
             return array.to(group.device)
         return group.empty(array.shape, array.dtype).copy_(array)
 
-    def dispatch(self, group):
+    def dispatch(self, group, **options):
         rank, device = group.rank, group.device
-        return group.dispatch(
+        result = group.dispatch(
             self.place(group, self.x[rank]),
             self.routings[rank].to(device),
             self.num_experts,
             self.pad_multiple,
             self.capacity,
-            "drop",
+            "drop" if group.mask is None else "raise",
             layout=self.layout,
+            placement=self.slots and fanfold.Placement(self.slots, self.num_experts, device),
             values=self.numbers[rank].to(device) if self.with_values else None,
+            defer=self.defer and self.capacity is not None,
+            **options,
         )
+        group.receive()
+        return result
 
     def combine(self, group, plan):
         rank, device = group.rank, group.device
-        return group.combine(
-            self.place(group, self.expert_output(rank)),
+        result = group.combine(
+            self.place(group, self.expert_output(rank).view(*plan.row_shape, self.width)),
             plan,
             self.numbers[rank].to(device) if self.weighted else None,
-            values=self.row_values(rank).to(device) if self.with_values else None,
+            addend=[addend.to(device) for addend in self.addends(rank)],
+            invariant=self.invariant,
+            values=self.row_values(rank).view(plan.row_shape).to(device) if self.with_values else None,
+            defer=self.defer,
         )
+        group.receive()
+        return result
 
     def round_trip(self, group):
         rows, plan = self.dispatch(group)
         return rows, self.combine(group, plan), plan.tokens_per_expert, plan.offsets, plan.num_dropped
 
+    def specified(self, rank, array):
+        """The rows of an output that must equal the reference's, with zeros in the gaps."""
+        layout = self.layouts[rank]
+        array = array.cpu().flatten(0, int(self.layout == "strided"))
+        assert len(array) == self.num_rows(rank)
+        return array[: len(layout.sources)].index_fill(0, torch.tensor(layout.gaps).long(), 0)
+
     def check_rows(self, rank, rows):
         layout = self.layouts[rank]
-        used = len(layout.sources)
         if self.with_values:
             rows, values = rows
-            assert_same_bits(values[:used], reference.dispatch_values(self.numbers, layout))
-        assert len(rows) == (used if self.capacity is None else self.capacity)
-        assert_same_bits(rows[:used], reference.dispatch(self.x, layout))
+            expected = reference.dispatch_values(self.numbers, layout)
+            assert_same_bits(self.specified(rank, values), expected)
+        assert_same_bits(self.specified(rank, rows), reference.dispatch(self.x, layout))
 
     def check_sums(self, rank, y):
         if self.with_values:
@@ -119,9 +153,8 @@ class Case:
             shape = self.routings[rank].shape
             assert_same_bits(values, reference.combine_values(sent, self.layouts, rank, shape))
         weights = self.numbers[rank] if self.weighted else None
-        assert_same_bits(
-            y, reference.combine(self._outputs, self.layouts, rank, self.tokens[rank], weights)
-        )
+        how = weights, self.addends(rank), self.invariant
+        assert_same_bits(y, reference.combine(self._outputs, self.layouts, rank, self.tokens[rank], *how))
 
     @functools.cached_property
     def _outputs(self):

@@ -1,5 +1,7 @@
 """What dispatch and combine must give, worked out in one process without fanfold."""
 
+import collections
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +15,8 @@ class Layout:
     tokens_per_expert: list
     offsets: list
     num_dropped: int
+    #: The rows that a strided layout leaves unspecified.
+    gaps: list
 
 
 def choices(routing):
@@ -27,28 +31,40 @@ def choices(routing):
     ]
 
 
-def layouts(routings, num_experts, pad_multiple=1, capacity=None, by_token=False):
-    ranks = len(routings)
-    span = num_experts // ranks if by_token else 1
-    segments = [[] for _ in range(num_experts // span)]
+def _segments(routings, num_experts, by_token, slots):
+    """The sources of every expert, or of every slot, or of every rank."""
+    span = num_experts // len(routings) if by_token else 1
+    holders = [expert for rank in slots for expert in rank] if slots else range(num_experts // span)
+    segments, slots_of = [[] for _ in holders], {}
+    for slot, key in enumerate(holders):
+        slots_of.setdefault(key, []).append(slot)
     for owner, routing in enumerate(routings):
+        turns = collections.defaultdict(lambda first=owner: itertools.count(first))
         for token, column, expert in choices(routing):
-            segment = segments[expert // span]
+            mine = slots_of[expert // span]
+            segment = segments[mine[next(turns[expert]) % len(mine)]]
             if by_token and segment and segment[-1][:2] == (owner, token):
                 segment.pop()
             segment.append((owner, token, column))
+    return segments
 
-    each, limit = len(segments) // ranks, 2**31 if capacity is None else capacity
-    result = []
-    for rank in range(ranks):
-        layout = Layout([], [], [], 0)
-        for segment in segments[rank * each : (rank + 1) * each]:
-            kept = max(0, min(len(segment), limit - len(layout.sources)))
+
+def layouts(routings, num_experts, pad_multiple=1, capacity=None, kind="expert", slots=None):
+    segments = _segments(routings, num_experts, kind == "token", slots)
+    each, result = len(segments) // len(routings), []
+    for rank in range(len(routings)):
+        layout = Layout([], [], [], 0, [])
+        for index, segment in enumerate(segments[rank * each : (rank + 1) * each]):
+            limit = 2**31 if capacity is None else capacity * (index + 1 if kind == "strided" else 1)
+            kept = min(len(segment), limit - len(layout.sources))
             layout.sources += segment + [None] * (-len(segment) % pad_multiple)
+            del layout.sources[limit:]
             layout.tokens_per_expert.append(kept)
-            layout.offsets.append(min(len(layout.sources), limit))
+            layout.offsets.append(len(layout.sources))
             layout.num_dropped += len(segment) - kept
-        del layout.sources[limit:]
+            if kind == "strided":
+                layout.gaps += range(len(layout.sources), limit)
+                layout.sources += [None] * (limit - len(layout.sources))
         result.append(layout)
     return result
 
@@ -86,7 +102,7 @@ def _weighted_sum(terms, dtype):
     return total.to(dtype)
 
 
-def combine(rows, all_layouts, owner, num_tokens, weights=None):
+def combine(rows, all_layouts, owner, num_tokens, weights=None, addends=(), invariant=False):
     """The documented arithmetic, step by step. `rows` has each server's array."""
     terms = [{} for _ in range(num_tokens)]
     for server, layout in enumerate(all_layouts):
@@ -94,19 +110,19 @@ def combine(rows, all_layouts, owner, num_tokens, weights=None):
             if source is not None and source[0] == owner:
                 _, token, column = source
                 weight = 1.0 if weights is None else weights[token, column].item()
-                terms[token].setdefault(server, []).append((column, weight, rows[server][row]))
+                terms[token].setdefault(column if invariant else server, []).append((column, weight, rows[server][row]))
 
     dtype = rows[0].dtype
     result = torch.zeros((num_tokens, *rows[0].shape[1:]), dtype=dtype)
     for token, by_server in enumerate(terms):
-        addends = []
+        partials = [(-1, (1.0, addend[token])) for addend in addends]
         for run in by_server.values():
             columns, *term = zip(*sorted(run, key=lambda t: t[0]), strict=True)
             run = list(zip(*term, strict=True))
-            addend = run[0] if len(run) == 1 else (1.0, _weighted_sum(run, dtype))
-            addends.append((columns[-1], addend))
-        if addends:
-            result[token] = _weighted_sum([a for _, a in sorted(addends, key=lambda a: a[0])], dtype)
+            partial = run[0] if len(run) == 1 else (1.0, _weighted_sum(run, dtype))
+            partials.append((columns[-1], partial))
+        if partials:
+            result[token] = _weighted_sum([a for _, a in sorted(partials, key=lambda a: a[0])], dtype)
     return result
 
 
@@ -117,3 +133,46 @@ def combine_values(row_values, all_layouts, owner, shape):
             if source is not None and source[0] == owner:
                 result[source[1], source[2]] = values[row]
     return result
+
+
+QUANTISATIONS = {"fp8": 128, "fp8-pow2": 128, "fp8-ue8m0": 128, "mxfp8": 32, "nvfp4": 16}
+_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+
+def _e4m3(values):
+    codes = values.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+    return codes.masked_fill(values.isnan(), 0x7F)
+
+
+def _e2m1(values):
+    distances = (values.abs().clamp(max=6)[..., None].double() - _E2M1).abs()
+    nearest = distances == distances.amin(-1, keepdim=True)
+    codes = (nearest * torch.tensor([2, 1] * 4)).argmax(-1) + 8 * values.signbit()
+    return codes.masked_fill(values.isnan(), 7).to(torch.uint8)
+
+
+def quantise(x, name, global_scale=None):
+    """The bytes of the elements, and the scales as float32 or as bytes."""
+    block, hidden = QUANTISATIONS[name], x.shape[1]
+    blocks = torch.nn.functional.pad(x.float(), (0, -hidden % block)).unflatten(1, (-1, block))
+    amax = blocks.abs().nan_to_num(0, torch.inf).amax(2)
+    one = torch.tensor(1.0)
+    if name == "nvfp4":
+        scale = torch.tensor(global_scale)
+        scales = _e4m3(amax * (scale * (one / 6)))
+        decoded = scales.view(torch.float8_e4m3fn).float()
+        factor = (one / (decoded * (one / scale))).clamp(max=torch.finfo().max)
+    elif name == "fp8":
+        amax = amax.clamp(min=1e-4)
+        scales, factor = amax * (one / 448), (448 * one) / amax
+    else:
+        exact = (amax if name == "mxfp8" else amax.clamp(min=1e-4)) * (one / 448)
+        power = exact.double().log2().ceil().clamp(-127, 127 if name == "mxfp8" else None)
+        factor = (2.0**-power).float()
+        as_byte = (power + 127).clamp(max=255).to(torch.uint8)
+        scales = (2.0**power).float() if name == "fp8-pow2" else as_byte
+    scaled = (blocks * factor[..., None]).flatten(1)[:, :hidden]
+    if name != "nvfp4":
+        return _e4m3(scaled), scales
+    codes = _e2m1(scaled)
+    return codes[:, ::2] | codes[:, 1::2] << 4, scales

@@ -87,6 +87,18 @@ def test_activation_checkpointing(world, capacity):
     check_gradients(world, case, lambda *args: checkpoint(layer, *args, use_reentrant=False))
 
 
+def test_gradients_of_a_strided_layout_with_an_addend(world):
+    def body(group):
+        x, addend = (torch.ones(2, 4, device=group.device, requires_grad=True) for _ in range(2))
+        ids = torch.tensor([[0, 3], [1, -1]], device=group.device)
+        weights = torch.full((2, 2), 0.5, device=group.device, requires_grad=True)
+        rows, plan = group.dispatch(x, ids, 4, capacity=3, layout="strided")
+        (3 * group.combine(rows, plan, weights, addend=addend)).sum().backward()
+        return x.grad[:, 0].tolist(), addend.grad[:, 0].tolist(), weights.grad.tolist()
+
+    assert world.run(2, body) == [([3, 1.5], [3, 3], [[12, 12], [12, 0]])] * 2
+
+
 def test_only_arrays_that_need_a_gradient_get_one(world):
     def body(group):
         a, b = (torch.ones(3, 2, device=group.device, requires_grad=True) for _ in range(2))

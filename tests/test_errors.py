@@ -143,7 +143,7 @@ WRONG_CALLS = {
     "an unknown policy": (ValueError, "on_overflow", lambda g, r, p: dispatch(g, on_overflow="x")),
     "another token count": (ValueError, "3 tokens", lambda g, r, p: g.dispatch(on(g, 4, 8), p)),
     "another padding": (ValueError, "plan was", lambda g, r, p: g.dispatch(on(g, 3), p, 4, 8)),
-    "too many arrays": (ValueError, "8 arrays", lambda g, r, p: g.dispatch((on(g, 3),) * 9, p)),
+    "too many arrays": (ValueError, "at most 8 arrays", lambda g, r, p: g.dispatch((on(g, 3),) * 9, p)),
     "no arrays": (ValueError, "empty", lambda g, r, p: g.dispatch((), p)),
     "a list": (TypeError, "tensor", lambda g, r, p: g.dispatch([1, 2, 3], p)),
     "another device": (ValueError, "meta", lambda g, r, p: g.combine(r.to("meta"), p)),

@@ -17,7 +17,8 @@ SUMMED = [torch.bfloat16, torch.float16, torch.float32]
 @st.composite
 def cases(draw, rank_counts):
     ranks = draw(st.sampled_from(rank_counts))
-    by_expert = draw(st.integers(0, 4)) > 0
+    layout = draw(st.sampled_from(["expert", "expert", "strided", "token"]))
+    by_expert = layout != "token"
     return Case(
         tokens=tuple(draw(st.sampled_from([33, 0, 1, 7, 70])) for _ in range(ranks)),
         width=draw(st.sampled_from([64, 1, 7, 10, 72, 520, 2880, 4104])),
@@ -25,23 +26,27 @@ def cases(draw, rank_counts):
         top_k=draw(st.sampled_from([4, 1, 2, 8, 13, 37])),
         dtype=draw(st.sampled_from(SUMMED)),
         pad_multiple=draw(st.sampled_from([1, 3, 32])),
-        capacity=draw(st.sampled_from([None, None, 0, 50, 500])),
+        capacity=draw(st.sampled_from([30, 5] if layout == "strided" else [None, 500, 0, 50])),
         routing_kind=draw(st.sampled_from(["ids", "ids", "map"])),
-        layout="expert" if by_expert else "token",
+        layout=layout,
         weighted=by_expert and draw(st.booleans()),
         with_values=by_expert and draw(st.booleans()),
         registered=draw(st.booleans()),
+        num_addends=draw(st.sampled_from([0, 0, 1, 2])),
+        invariant=by_expert and draw(st.booleans()),
+        defer=draw(st.booleans()),
+        spare_slots_per_rank=draw(st.sampled_from([0, 0, 2])) if by_expert else 0,
         seed=draw(st.integers(0, 1000)),
     )
 
 
 def test_any_round_trip_is_exact(world):
-    @settings(max_examples=50 if isinstance(world, Threads) else 15)
-    @given(cases(world.rank_counts), st.sampled_from([64 << 10, 1 << 20, 16 << 20]), st.integers(1, 3))
+    @settings(max_examples=80 if isinstance(world, Threads) else 15)
+    @given(cases(world.rank_counts), st.sampled_from([64 << 20, 64 << 10, 4 << 20]), st.integers(1, 3))
     def check(case, ring_bytes, sms):
         # The smallest ring has no room for the lists of a token that may choose hundreds of experts.
         wide_map = case.routing_kind == "map" and case.num_experts > 200
-        extra = 1 << 20 if wide_map else ring_bytes - (64 << 10)
+        extra = max(ring_bytes, 1 << 20) if wide_map else ring_bytes - (64 << 10)
         case.verify(world, window_bytes=fanfold.MIN_WINDOW_BYTES + extra, sms=sms)
 
     check()
@@ -79,10 +84,11 @@ def test_the_largest_top_k_and_expert_count(threads):
 
 
 @pytest.mark.parametrize("ranks", [1, 33, 65, 72])
-def test_every_rank_sends_to_every_rank(threads, ranks):
+@pytest.mark.parametrize("window_bytes", [1 << 20, 8 << 20], ids=["ring", "direct"])
+def test_every_rank_sends_to_every_rank(threads, ranks, window_bytes):
     one_each = [torch.arange(ranks)[:, None]] * ranks
     Case((ranks,) * ranks, 24, 1, 1, routings=one_each).verify(
-        threads, window_bytes=1 << 20, sms=132 if threads.device == "cuda" else 2
+        threads, window_bytes=window_bytes, sms=132 if threads.device == "cuda" else 2
     )
 
 

@@ -179,7 +179,7 @@ def test_registered_memory_stays_until_all_ranks_drop_it(processes):
             group.empty(1000)
             gc.collect()
         rows, _ = group.dispatch(x, case.routings[group.rank].to(group.device), 4)
-        return rows, len(group._empty.__self__._held)
+        return rows, len(group._shared._held)
 
     for rank, (rows, held) in enumerate(processes.run(2, body)):
         case.check_rows(rank, rows)

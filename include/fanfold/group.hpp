@@ -33,11 +33,31 @@ struct GroupOptions {
   std::int64_t window_bytes = kDefaultWindowBytes;
   /// False moves rows by vector access even where the GPU has bulk copies.
   bool bulk_copies = true;
+  /// A word per rank, in the device's memory, that outlives the group. With it, ranks whose word is
+  /// set are left out of every call, and a rank that times out has its word set in place of an
+  /// error. Calls must then fit the window; see `window_bytes_for`.
+  std::int32_t* mask = nullptr;
+  /// A counter per rank, in the device's memory, of nanoseconds spent waiting for it to join calls.
+  std::int64_t* waited_ns = nullptr;
   /// Polled while the host is blocked. Returning true cancels the group.
   bool (*interrupted)() = nullptr;
   /// For fanfold's own tests and benchmarks.
   const Overrides* overrides = nullptr;
 };
+
+/// A batch that is to travel in one piece.
+struct BatchSize {
+  int num_ranks;
+  std::int64_t num_tokens;
+  std::int64_t top_k;
+  std::int64_t num_experts;
+  /// Of all payloads together.
+  std::int64_t row_bytes;
+  bool masking;
+};
+
+/// A window in which such batches are sent at once, in both directions, when they are deferred.
+std::int64_t window_bytes_for(const BatchSize& batch);
 
 /// One rank's end of a group. All ranks make the same calls in the same order.
 ///
@@ -48,7 +68,7 @@ class Group {
   /// Collective. `windows[r]` is this process's address of rank r's window, which must be aligned to
   /// 128 bytes, hold `options.window_bytes` and outlive the group.
   Group(const Bootstrap& bootstrap, std::span<void* const> windows, const GroupOptions& options);
-  /// All ranks in this process, on one device.
+  /// All ranks in this process, on one device. `mask` and `waited_ns` have a row for each.
   static std::vector<Group> local(int num_ranks, const GroupOptions& options);
   /// Throws what making such a group would throw for its arguments, before windows are allocated.
   static void check_options(int num_ranks, const GroupOptions& options);
@@ -62,30 +82,37 @@ class Group {
   [[nodiscard]] int num_ranks() const;
   [[nodiscard]] int sms() const;
 
-  /// The size of the storage that `plan` needs.
-  [[nodiscard]] std::int64_t plan_bytes(const Routing& routing, Layout layout) const;
+  /// The size of the storage that a plan needs.
+  [[nodiscard]] std::int64_t plan_bytes(const Routing& routing, const PlanOptions& options) const;
   /// Plans `routing` in `storage`, which is aligned to 16 bytes. Waits unless there is a capacity.
-  /// Ranks compare `formats`, so a caller about to dispatch learns of a difference in this call.
+  /// Ranks compare the formats of `next`, so that they learn of a difference in the call that waits.
   Plan plan(const Routing& routing, const PlanOptions& options, void* storage, Stream stream,
-            std::span<const RowFormat> formats = {});
+            const Dispatch& next = {});
+  /// The plan that these arguments gave, whose bytes now lie in `storage`. It needs a capacity.
+  [[nodiscard]] Plan adopt(const Routing& routing, const PlanOptions& options, void* storage) const;
 
   /// Copies each token of each payload to its rows, and zeroes the padding.
-  void dispatch(const Plan& plan, std::span<const Payload> payloads, Stream stream,
-                const Values& values = {});
-  /// Sums each token's rows. `weights`, if given, is shaped like the routing.
-  void combine(const Plan& plan, const Payload& payload, const float* weights, Stream stream,
-               const Values& values = {});
+  void dispatch(const Plan& plan, const Dispatch& dispatch, Stream stream);
+  /// Plans and dispatches, which for a small batch is one launch. It needs a capacity.
+  Plan dispatch(const Routing& routing, const PlanOptions& options, void* storage,
+                const Dispatch& dispatch, Stream stream);
+  /// Sums each token's rows.
+  void combine(const Plan& plan, const Combine& combine, Stream stream);
   /// Both gradients of a weighted combine of the contiguous `rows`. `gradient` leads from the
   /// gradient of the tokens to that of the rows; `weights` from the weights to their gradient.
   void combine_backward(const Plan& plan, const Payload& gradient, const void* rows,
                         const Values& weights, Stream stream);
 
+  /// Finishes the deferred call, if there is one. Any other call does so first.
+  void receive(Stream stream);
   /// Counts a call that the caller refused to make. Peers that made theirs get a MismatchError.
   void reject(Stream stream);
   /// Waits for this group's queued calls and for `stream`, and throws what they reported.
   void check(Stream stream);
   /// As `check`, but silent about an error that was already thrown. Later calls are refused.
   void close(Stream stream);
+  /// The ranks that have been masked for timing out since this was last asked.
+  std::vector<int> take_timeouts();
   /// Ends the group at its next wait. Any thread may call it at any time.
   void cancel();
 

@@ -11,13 +11,14 @@ inline constexpr int kMaxExperts = 16384;
 inline constexpr int kMaxTopK = 1024;
 /// Arrays in one dispatch.
 inline constexpr int kMaxPayloads = 8;
+inline constexpr int kMaxAddends = 2;
 inline constexpr int kMaxPadMultiple = 65536;
 /// Choices of one rank's tokens together, and rows on one rank.
 inline constexpr std::int64_t kMaxRows = INT32_MAX;
 inline constexpr std::int64_t kMaxRowBytes = std::int64_t{1} << 30;
 
-inline constexpr std::int64_t kMinWindowBytes = std::int64_t{384} << 10;
+inline constexpr std::int64_t kMinWindowBytes = std::int64_t{400} << 10;
 inline constexpr std::int64_t kDefaultWindowBytes = std::int64_t{64} << 20;
-inline constexpr std::int64_t kMaxWindowBytes = std::int64_t{1} << 30;
+inline constexpr std::int64_t kMaxWindowBytes = std::int64_t{32} << 30;
 
 }  // namespace fanfold

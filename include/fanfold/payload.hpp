@@ -1,9 +1,13 @@
 // The arrays that a call moves.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string_view>
+
+#include "fanfold/limits.hpp"
 
 namespace fanfold {
 
@@ -42,6 +46,15 @@ struct RowFormat {
   std::int64_t row_bytes = 0;
 };
 
+/// Where the 4-byte words of an output's rows go. Layouts other than kRows are for scales.
+enum class WordLayout : std::uint8_t {
+  kRows,
+  /// Word j of all rows together. The rows are rounded up to 4, or are those of one strided segment.
+  kColumns,
+  /// Tiles of 128 rows by one word, as block-scaled GEMMs read them. Rows are rounded up to 128.
+  kSwizzled,
+};
+
 /// An input and the output that it becomes: tokens to rows in dispatch, rows to tokens in combine.
 /// A pointer may be null when its array is empty. The two must not overlap.
 struct Payload {
@@ -51,6 +64,7 @@ struct Payload {
   void* to = nullptr;
   /// Bytes from one input row to the next, if that is not `row_bytes`.
   std::optional<std::int64_t> from_pitch = std::nullopt;
+  WordLayout to_layout = WordLayout::kRows;
 };
 
 /// One number per choice that travels with the rows, such as a router's probability.
@@ -61,6 +75,48 @@ struct Payload {
 struct Values {
   const float* from = nullptr;
   float* to = nullptr;
+};
+
+enum class Quantisation : std::uint8_t {
+  kNone,
+  /// E4M3 elements and an FP32 scale per 128.
+  kBlockFp8,
+  kBlockFp8PowerOfTwo,
+  /// The same powers of two, as exponent bytes.
+  kBlockFp8Ue8m0,
+  /// E4M3 elements and an E8M0 scale per 32.
+  kMxFp8,
+  /// E2M1 elements and an E4M3 scale per 16, under a global scale.
+  kNvFp4,
+};
+
+/// Turns a dispatch's first payload, of BF16 tokens, into narrow rows on the owner.
+struct Quantise {
+  Quantisation format = Quantisation::kNone;
+  void* scales = nullptr;
+  WordLayout scale_layout = WordLayout::kRows;
+  /// For kNvFp4, in the payload's memory. Ranks must agree on its value.
+  const float* global_scale = nullptr;
+};
+
+struct Dispatch {
+  std::span<const Payload> payloads;
+  Values values = {};
+  Quantise quantise = {};
+  /// Only send. The outputs are ready, and the inputs free, after Group::receive.
+  bool defer = false;
+};
+
+struct Combine {
+  Payload payload;
+  /// A factor per choice, shaped like the routing.
+  const float* weights = nullptr;
+  Values values = {};
+  /// Contiguous arrays shaped like the output, or null. The sum begins with them.
+  std::array<const void*, kMaxAddends> addends = {};
+  /// Add all rows on the owner, in choice order, so that the bits do not depend on the ranks.
+  bool invariant = false;
+  bool defer = false;
 };
 
 }  // namespace fanfold

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
+#include <vector>
 
 namespace fanfold {
 
@@ -21,7 +23,7 @@ struct Routing {
   std::int64_t num_tokens = 0;
   /// Top-k for ids, `num_experts` for a map.
   std::int64_t num_columns = 0;
-  /// Over all ranks. Each rank hosts an equal run of consecutive experts.
+  /// Over all ranks. Without a placement, each rank hosts an equal run of consecutive experts.
   std::int64_t num_experts = 0;
 };
 
@@ -30,6 +32,8 @@ enum class Layout : std::uint8_t {
   kByExpert,
   /// One segment, with a row per token that chose any local expert: by source rank, then token.
   kByToken,
+  /// As kByExpert, but each segment has `capacity` rows of its own, whatever it holds.
+  kStrided,
 };
 
 enum class Overflow : std::uint8_t {
@@ -38,6 +42,24 @@ enum class Overflow : std::uint8_t {
   kDrop,
 };
 
+/// Which expert each slot of each rank holds. An expert's slots take its choices in turn.
+struct Placement {
+  /// From `placement_table`, copied to the group's device. It must outlive the plans that use it.
+  const std::int32_t* table = nullptr;
+  /// Over all ranks, which have equally many.
+  std::int64_t num_slots = 0;
+  /// From `placement_table`. Ranks compare it.
+  std::uint64_t fingerprint = 0;
+};
+
+struct PlacementTable {
+  std::vector<std::int32_t> words;
+  std::uint64_t fingerprint;
+};
+
+/// `slots` has each slot's expert or -1, rank after rank. Every expert needs a slot.
+PlacementTable placement_table(std::span<const std::int64_t> slots, std::int64_t num_experts);
+
 struct PlanOptions {
   /// Each segment is padded with zero rows to a multiple of this.
   std::int64_t pad_multiple = 1;
@@ -45,6 +67,8 @@ struct PlanOptions {
   std::optional<std::int64_t> capacity = std::nullopt;
   Overflow on_overflow = Overflow::kRaise;
   Layout layout = Layout::kByExpert;
+  /// With one, a segment is a slot.
+  Placement placement = {};
 };
 
 /// The record of one routing, made by Group::plan in storage that the caller owns. It never changes.
@@ -52,7 +76,7 @@ struct PlanOptions {
 class Plan {
  public:
   [[nodiscard]] std::int64_t num_tokens() const { return routing_.num_tokens; }
-  /// The capacity if there was one, else the rows that this rank receives, padding included.
+  /// The rows of this rank's arrays: those that it has room for, or else those that it receives.
   [[nodiscard]] std::int64_t num_rows() const { return num_rows_; }
   [[nodiscard]] int num_segments() const;
   /// [num_segments] rows in each segment, without padding or dropped rows.
@@ -63,11 +87,14 @@ class Plan {
   [[nodiscard]] const std::int64_t* num_dropped() const;
 
  private:
-  friend class Rank;
+  friend struct PlanAccess;
   Plan() = default;
 
   std::uint64_t group_id_ = 0;
   int num_ranks_ = 0;
+  int rank_ = 0;
+  /// Room for each owner's choices, if the plan may serve the direct path.
+  int direct_choices_ = 0;
   Routing routing_;
   PlanOptions options_;
   void* storage_ = nullptr;

@@ -3,6 +3,7 @@
 from importlib.metadata import version
 
 from fanfold._core import (
+    DEFAULT_WINDOW_BYTES,
     MIN_WINDOW_BYTES,
     CapacityError,
     Error,
@@ -10,19 +11,26 @@ from fanfold._core import (
     PeerTimeout,
     RoutingError,
 )
-from fanfold.group import Group
+from fanfold.group import Group, window_bytes_for
+from fanfold.placement import Placement, balance
 from fanfold.plan import Plan
+from fanfold.quantised import QuantisedRows
 from fanfold.runner import run
 
 __version__ = version("fanfold")
 __all__ = [
+    "DEFAULT_WINDOW_BYTES",
     "MIN_WINDOW_BYTES",
     "CapacityError",
     "Error",
     "Group",
     "MismatchError",
     "PeerTimeout",
+    "Placement",
     "Plan",
+    "QuantisedRows",
     "RoutingError",
+    "balance",
     "run",
+    "window_bytes_for",
 ]

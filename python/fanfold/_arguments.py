@@ -13,15 +13,15 @@ _ROUTING = (torch.int32, torch.int64, torch.bool)
 
 def integer(name: str, value: Any, bits: int = 64) -> int:
     try:
-        number = operator.index(value)
+        number = value if type(value) is int else operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}") from None
-    if number.bit_length() >= bits:
+    if not -(1 << bits - 1) < number < 1 << bits - 1:
         raise ValueError(f"{name} is {number}, which does not fit {bits} bits")
     return number
 
 
-def option(name: str, value: Any, choices: tuple[str, ...]) -> int:
+def option(name: str, value: Any, choices: tuple[str | None, ...]) -> int:
     if value not in choices:
         raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
     return choices.index(value)
@@ -52,12 +52,12 @@ def tensor(name: str, value: Any, on: torch.device) -> torch.Tensor:
     return value
 
 
-def rows(name: str, value: Any, on: torch.device, count: int, of: str) -> torch.Tensor:
-    """An array with `count` rows."""
+def rows(name: str, value: Any, on: torch.device, leading: tuple[int, ...], of: str) -> torch.Tensor:
+    """An array whose shape begins with `leading`."""
     checked = tensor(name, value, on)
-    shape = checked.shape
-    if not shape or shape[0] != count:
-        raise ValueError(f"{name} has shape {list(shape)}, but there are {count} {of}")
+    if checked.shape[: len(leading)] != leading:
+        count = " x ".join(map(str, leading))
+        raise ValueError(f"{name} has shape {list(checked.shape)}, but there are {count} {of}")
     return checked
 
 

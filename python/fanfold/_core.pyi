@@ -4,8 +4,9 @@ from typing import TypeAlias
 import torch
 
 _AllGather: TypeAlias = Callable[[bytes], bytes]
-_Payload: TypeAlias = tuple[int, int, int, int, int]
-_Routing: TypeAlias = tuple[int, int, int, int, int]
+_Payload: TypeAlias = tuple[int, int, int, int, int, int]
+_Quantise: TypeAlias = tuple[int, int, int, int]
+_Planning: TypeAlias = tuple[tuple[int | None, ...], int, int, int]
 
 BUILT_WITH_CUDA: bool
 MIN_WINDOW_BYTES: int
@@ -19,12 +20,11 @@ class PeerTimeout(Error): ...
 
 class Options:
     def __init__(
-        self, gpu: int | None, sms: int | None, timeout: float, window_bytes: int, bulk: bool, /
+        self, gpu: int | None, sms: int | None, timeout: float, window_bytes: int, bulk: bool, mask: int, waited_ns: int, /
     ) -> None: ...
 
 class Plan:
     num_rows: int
-    num_segments: int
     tokens_per_expert: int
     offsets: int
     num_dropped: int
@@ -33,25 +33,13 @@ class Group:
     rank: int
     num_ranks: int
     sms: int
-    def plan_bytes(self, routing: _Routing, layout: int, /) -> int: ...
-    def plan(
-        self,
-        routing: _Routing,
-        layout: int,
-        pad_multiple: int,
-        capacity: int | None,
-        drops: bool,
-        formats: Sequence[tuple[int, int]],
-        storage: int,
-        stream: int,
-        /,
-    ) -> Plan: ...
-    def dispatch(
-        self, plan: Plan, payloads: Sequence[_Payload], source: int, to: int, stream: int, /
-    ) -> None: ...
-    def combine(
-        self, plan: Plan, payload: _Payload, weights: int, source: int, to: int, stream: int, /
-    ) -> None: ...
+    def plan_bytes(self, planning: _Planning, /) -> int: ...
+    def adopt(self, planning: _Planning, /) -> Plan: ...
+    def plan(self, planning: _Planning, dispatches: bool, payloads: Sequence[_Payload], source: int, to: int, quantise: _Quantise, defer: bool, stream: int, /) -> Plan: ...
+    def dispatch(self, plan: Plan, payloads: Sequence[_Payload], source: int, to: int, quantise: _Quantise, defer: bool, stream: int, /) -> None: ...
+    def combine(self, plan: Plan, payload: _Payload, weights: int, source: int, to: int, addend: int, second_addend: int, invariant: bool, defer: bool, stream: int, /) -> None: ...
+    def receive(self, stream: int, /) -> None: ...
+    def take_timeouts(self) -> list[int]: ...
     def combine_backward(
         self, plan: Plan, payload: _Payload, rows: int, source: int, to: int, stream: int, /
     ) -> None: ...
@@ -67,7 +55,9 @@ class Group:
 def copy_on_one_sm(to: int, source: int, num_bytes: int, stream: int, /) -> None: ...
 def dtype_code(name: str, /) -> int: ...
 def check_options(num_ranks: int, options: Options, /) -> None: ...
-def local(num_ranks: int, options: Options, /) -> list[Group]: ...
+def placement_table(slots: Sequence[int], num_experts: int, /) -> tuple[list[int], int]: ...
+def window_bytes_for(ranks: int, tokens: int, top_k: int, experts: int, row_bytes: int, masking: bool, /) -> int: ...
+def local(num_ranks: int, owner: object, options: Options, /) -> list[Group]: ...
 def connect(
     rank: int,
     num_ranks: int,

@@ -64,12 +64,12 @@ class Peers:
                 raise _core.MismatchError(f"rank {rank} failed to set up: {problem}")
         return result
 
-    def agree(self, name: str, mine: object) -> None:
+    def agree(self, mine: dict[str, object]) -> None:
         for rank, theirs in enumerate(self.gather(mine)):
-            if theirs != mine:
+            for name in (name for name in mine if theirs[name] != mine[name]):
                 raise _core.MismatchError(
-                    f"ranks disagree on {name}: rank {self.rank} has {mine} "
-                    f"and rank {rank} has {theirs}"
+                    f"ranks disagree on {name}: rank {self.rank} has {mine[name]} "
+                    f"and rank {rank} has {theirs[name]}"
                 )
 
     def share(self, num_bytes: int) -> SharedMemory:

@@ -45,7 +45,7 @@ class SharedTensors:
 
     def empty(self, shape: int | Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         def prepare() -> tuple[list[int], int]:
-            self._endpoint.core.check(self._endpoint.stream())
+            self._endpoint.check()
             return _describe(shape, dtype)
 
         sizes, num_bytes = self._peers.attempt(prepare)

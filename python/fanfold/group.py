@@ -1,44 +1,33 @@
 """The ranks of an expert-parallel layer, and the calls that move tokens between them."""
 
-import functools
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 
-from fanfold import _arguments, _autograd, _core, _registered
+from fanfold import _arguments, _compiled, _core, _eager, _registered, _requests, _setup
 from fanfold._endpoint import Endpoint
 from fanfold._peers import Peers
-from fanfold.plan import Plan, PlanOptions
+from fanfold.placement import Placement
+from fanfold.plan import BY_TOKEN, Plan
+from fanfold.quantised import QuantisedRows
 
+Tensor = torch.Tensor
 Device = torch.device | str | int | None
 
 _DEFAULT_TIMEOUT = 600.0
-_LAYOUTS = ("expert", "token")
-_BY_TOKEN = _LAYOUTS.index("token")
-_UNSET_OPTIONS = (None, 1, None, "raise", "expert")
 
 
-def _group_options(
-    num_ranks: int,
-    device: torch.device,
-    sms: int | None,
-    timeout: float,
-    window_bytes: int,
-    bulk_copies: bool,
-) -> _core.Options:
-    if not isinstance(timeout, int | float):
-        raise TypeError(f"timeout must be a number of seconds, not {type(timeout).__name__}")
-    options = _core.Options(
-        device.index,
-        None if sms is None else _arguments.integer("sms", sms, bits=32),
-        float(timeout),
-        _arguments.integer("window_bytes", window_bytes),
-        bool(bulk_copies),
-    )
-    _core.check_options(num_ranks, options)
-    return options
+def window_bytes_for(
+    ranks: int, tokens: int, top_k: int, num_experts: int, row_bytes: int, masking: bool = False
+) -> int:
+    """The least window in which batches of up to `tokens` per rank travel in one piece.
+
+    That is what lets a deferred call send at once, and what a group that masks needs.
+    """
+    return _core.window_bytes_for(ranks, tokens, top_k, num_experts, row_bytes, masking)
 
 
 class Group:
@@ -52,6 +41,7 @@ class Group:
         sms: The SMs (threads, on the CPU) that a call may use.
         timeout: Seconds that any one wait for a peer may last.
         window_bytes: The memory through which this rank's tokens pass.
+        on_timeout: "mask" goes on without a rank that times out, and warns; see `mask`.
         bulk_copies: False moves rows by vector access even on a GPU that has bulk copies.
     """
 
@@ -63,22 +53,15 @@ class Group:
         timeout: float = _DEFAULT_TIMEOUT,
         *,
         window_bytes: int = _core.DEFAULT_WINDOW_BYTES,
+        on_timeout: Literal["raise", "mask"] = "raise",
         bulk_copies: bool = True,
     ) -> None:
         chosen = _arguments.device(device)
-        _refuse_capture(chosen)
+        _setup.refuse_capture(chosen)
         peers = Peers(process_group, chosen)
-        options = peers.attempt(
-            lambda: _group_options(peers.num_ranks, chosen, sms, timeout, window_bytes, bulk_copies)
-        )
-        peers.agree("the kind of device", chosen.type)
-        peers.agree("window_bytes", window_bytes)
-        window = peers.share(window_bytes)
-        core = _core.connect(
-            peers.rank, peers.num_ranks, peers.gather_bytes, window.addresses, window, options
-        )
-        self._attach(core, chosen)
-        self._empty = _registered.SharedTensors(self._endpoint, peers).empty
+        settings = _setup.Settings(sms, timeout, window_bytes, on_timeout, bulk_copies)
+        self._attach(_setup.connect(peers, settings), chosen, None)
+        self._shared: _registered.SharedTensors | None = _registered.SharedTensors(self._endpoint, peers)
 
     @classmethod
     def local(
@@ -89,46 +72,52 @@ class Group:
         timeout: float = _DEFAULT_TIMEOUT,
         *,
         window_bytes: int = _core.DEFAULT_WINDOW_BYTES,
+        on_timeout: Literal["raise", "mask"] = "raise",
         bulk_copies: bool = True,
     ) -> list["Group"]:
         """All ranks in this process, on one device. `fanfold.run` gives each a thread."""
         chosen = _arguments.device(device)
-        _refuse_capture(chosen)
-        count = _arguments.integer("ranks", ranks, bits=32)
-        options = _group_options(count, chosen, sms, timeout, window_bytes, bulk_copies)
-        groups = []
-        family = object()
-        for core in _core.local(count, options):
-            group = cls.__new__(cls)
-            group._attach(core, chosen)
-            group._family = family
-            groups.append(group)
+        _setup.refuse_capture(chosen)
+        settings = _setup.Settings(sms, timeout, window_bytes, on_timeout, bulk_copies)
+        groups, family = [], object()
+        for member in _setup.local(ranks, chosen, settings):
+            groups.append(cls.__new__(cls))
+            groups[-1]._attach(member, chosen, family)
         return groups
 
-    def _attach(self, core: _core.Group, device: torch.device) -> None:
-        self._endpoint = Endpoint(core, device)
-        self._empty: Callable[[int | Sequence[int], torch.dtype], torch.Tensor] = functools.partial(
-            _registered.local_empty, self._endpoint
-        )
+    def _attach(self, member: _setup.Member, device: torch.device, family: object) -> None:
+        self._endpoint = Endpoint(member.core, device, member.mask is not None)
+        self._eager = _eager.Eager(self._endpoint)
+        self._compiled = _compiled.register(self._endpoint)
+        self._shared = None
         # Shared by the ranks of a local group.
-        self._family: object = None
+        self._family = family
         self._own_stream: torch.cuda.Stream | None = None
         self.device = device
-        self.rank = core.rank
-        self.num_ranks = core.num_ranks
-        self.sms = core.sms
+        self.rank = member.core.rank
+        self.num_ranks = member.core.num_ranks
+        self.sms = member.core.sms
+        #: With on_timeout="mask", int32 [ranks]. This rank leaves out those that are not zero.
+        self.mask = member.mask
+        #: int64 [ranks]: nanoseconds that this rank has waited for each to join its calls.
+        self.waited_ns = member.waited_ns
 
     def dispatch(
         self,
-        x: torch.Tensor | Sequence[torch.Tensor],
-        topk_ids: torch.Tensor | Plan,
+        x: Tensor | Sequence[Tensor],
+        topk_ids: Tensor | Plan,
         num_experts: int | None = None,
         pad_multiple: int = 1,
         capacity: int | None = None,
         on_overflow: Literal["raise", "drop"] = "raise",
         *,
-        layout: Literal["expert", "token"] = "expert",
-        values: torch.Tensor | None = None,
+        layout: Literal["expert", "token", "strided"] = "expert",
+        placement: Placement | None = None,
+        values: Tensor | None = None,
+        quantise: str | None = None,
+        scale_layout: Literal["rows", "columns", "swizzled"] = "rows",
+        global_scale: float | Tensor | None = None,
+        defer: bool = False,
     ) -> tuple[Any, Plan]:
         """Gives each rank a row for every choice that names one of its experts.
 
@@ -136,122 +125,148 @@ class Group:
             x: [tokens, ...] of any type, or a tuple of such arrays.
             topk_ids: Integer [tokens, top-k] expert ids with -1 for none, a boolean
                 [tokens, experts] map, or the plan of an earlier call.
-            num_experts: Over all ranks. A map has its own.
+            num_experts: Over all ranks. A map or a placement has its own.
             pad_multiple: Each expert's rows are padded with zero rows to a multiple of this.
             capacity: The rows to return. With it the call does not wait, and can be captured.
             on_overflow: What happens to rows beyond the capacity.
-            layout: "token" gives one row per token and rank; see `Plan.local_experts`.
+            layout: "token" gives one row per token and rank; see `Plan.local_experts`. "strided"
+                gives [local experts, capacity, ...].
+            placement: Which rank holds which experts, in place of equal consecutive runs.
             values: A number per choice, shaped like the routing, that travels with the rows.
+            quantise: "fp8", "fp8-pow2", "fp8-ue8m0", "mxfp8" or "nvfp4" turns the first array's
+                rows into `QuantisedRows`.
+            scale_layout: For the scales of quantised rows, or else for the second array.
+            global_scale: For "nvfp4"; the same on all ranks.
+            defer: Only send. The results are ready, and the inputs free, after `receive`.
 
         Returns:
             The rows and the plan. The rows are a tuple if `x` is one or if there are `values`,
-            which then come last, as float32 [rows].
+            which then come last, as float32.
         """
-        endpoint, device = self._endpoint, self.device
-        is_tuple = isinstance(x, tuple | list)
+        device, is_tuple = self.device, isinstance(x, tuple | list)
+        options = num_experts, pad_multiple, capacity, on_overflow, layout, placement
+        is_planned, compiles = isinstance(topk_ids, Plan), torch.compiler.is_compiling()
         try:
             if isinstance(topk_ids, Plan):
-                given = (num_experts, pad_multiple, capacity, on_overflow, layout)
-                if given != _UNSET_OPTIONS:
-                    _check_repeated_options(topk_ids, *given)
-                shape = topk_ids._routing_shape
+                plan, spec = topk_ids, topk_ids._spec
+                if options != _requests.UNSET_PLAN_OPTIONS:
+                    _requests.check_repeated_options(plan, options)
             else:
                 routing = _arguments.routing(topk_ids, device)
-                shape = routing.shape
-                experts = _expert_count(routing, num_experts)
-                options = _plan_options(pad_multiple, capacity, on_overflow, layout)
+                spec, table = _requests.plan_spec(routing, self.num_ranks, options)
             arrays = [
-                _arguments.rows("x", array, device, shape[0], "tokens in the routing")
+                _arguments.rows("x", array, device, (spec.num_tokens,), "tokens in the routing")
                 for array in (x if is_tuple else (x,))
             ]
             if not arrays:
                 raise ValueError("x is an empty tuple")
-            values = _arguments.numbers("values", values, device, shape)
+            if values is not None:
+                values = _arguments.numbers("values", values, device, (spec.num_tokens, spec.num_columns))
+            narrowing = _requests.narrowing(arrays, quantise, scale_layout, global_scale)
+            if defer and (compiles or (spec.capacity is None and not is_planned)):
+                raise ValueError("defer needs a capacity or a plan, and cannot be compiled")
         except Exception:
-            endpoint.reject()
+            self.reject()
             raise
 
-        if isinstance(topk_ids, Plan):
-            plan, rows = topk_ids, _autograd.fan_out(endpoint, topk_ids, arrays, values)
-        elif options.layout == _BY_TOKEN:
-            plan, rows = self._dispatch_by_token(arrays, routing, experts, options, values)
+        count = len(arrays)
+        calls = self._compiled if compiles else self._eager
+        if not is_planned:
+            if spec.layout == BY_TOKEN:
+                # The routing travels as one more array, so that servers know what each row chose.
+                arrays.append(routing if routing.dtype == torch.bool else routing.long())
+            plan = calls.plan(spec, routing, table, arrays, narrowing)
+        if defer:
+            rows: list[Any] = [*self._eager.fan_out(plan, arrays, values, narrowing, True)]
         else:
-            plan = endpoint.plan(routing, experts, options, arrays)
-            rows = _autograd.fan_out(endpoint, plan, arrays, values)
+            rows = [*calls.fan_out(plan, arrays, values, narrowing)]
+        if len(arrays) > count:
+            plan._row_routing = rows.pop(count)
+            plan._first_expert = self.rank * (spec.num_experts // self.num_ranks)
+        if narrowing.format:
+            rows = [QuantisedRows(rows[-2], rows[-1], rows[0], narrowing), *rows[1:-2]]
         return (tuple(rows) if is_tuple or values is not None else rows[0]), plan
-
-    def _dispatch_by_token(
-        self,
-        arrays: list[torch.Tensor],
-        routing: torch.Tensor,
-        num_experts: int,
-        options: PlanOptions,
-        values: torch.Tensor | None,
-    ) -> tuple[Plan, Sequence[torch.Tensor]]:
-        """The routing travels as one more array, so that servers know what each row chose."""
-        arrays = [*arrays, routing if routing.dtype == torch.bool else routing.long()]
-        plan = self._endpoint.plan(routing, num_experts, options, arrays)
-        *rows, plan._row_routing = _autograd.fan_out(self._endpoint, plan, arrays, values)
-        each = num_experts // self.num_ranks
-        plan._local_experts = range(self.rank * each, (self.rank + 1) * each)
-        return plan, rows
 
     def combine(
         self,
-        out: torch.Tensor,
+        out: Tensor,
         plan: Plan,
-        weights: torch.Tensor | None = None,
+        weights: Tensor | None = None,
         *,
-        values: torch.Tensor | None = None,
+        addend: Tensor | Sequence[Tensor] | None = None,
+        invariant: bool = False,
+        values: Tensor | None = None,
+        into: Tensor | None = None,
+        defer: bool = False,
     ) -> Any:
         """Sums each token's rows back onto its rank, in FP32 and in a fixed order.
 
         Args:
-            out: [rows, ...] in bfloat16, float16 or float32, laid out as dispatch's rows.
+            out: bfloat16, float16 or float32, laid out as dispatch's rows.
             plan: From the dispatch that gave those rows.
             weights: A factor per choice, shaped like the routing.
+            addend: One or two arrays like the result, with which each sum begins.
+            invariant: Add all rows on the owner, so that no bit depends on the ranks or the batch.
             values: A number per row, which travels back to its choice.
+            into: A contiguous array to hold the result, outside autograd.
+            defer: Only send. The results are ready, and the inputs free, after `receive`.
 
         Returns:
             [tokens, ...]. With `values`, that and float32 values shaped like the routing.
         """
-        endpoint, device = self._endpoint, self.device
+        compiles = torch.compiler.is_compiling()
         try:
             if not isinstance(plan, Plan):
                 raise TypeError(f"plan must be a Plan, not {type(plan).__name__}")
-            _arguments.rows("out", out, device, plan.num_rows, "rows in the plan")
+            _arguments.rows("out", out, self.device, plan.row_shape, "rows in the plan")
             _arguments.summed("out", out)
-            weights = _arguments.numbers("weights", weights, device, plan._routing_shape)
-            values = _arguments.numbers("values", values, device, (plan.num_rows,))
+            summing = _requests.summing(out, plan, weights, values, addend, invariant)
+            if into is not None:
+                _requests.like_the_sums("into", into, out, plan)
+                if not into.is_contiguous() or _eager.tracks(into, out, *summing[:2], *summing.addends):
+                    raise ValueError("into must be contiguous, and no input may need a gradient")
+            if compiles and (defer or into is not None):
+                raise ValueError("defer and into cannot be compiled")
         except Exception:
-            endpoint.reject()
+            self.reject()
             raise
-        tokens, returned = _autograd.fold(endpoint, plan, out, weights, values)
+        if compiles:
+            tokens, returned = self._compiled.fold(plan, out, summing)
+        else:
+            tokens, returned = self._eager.fold(plan, out, summing, into, bool(defer))
         return tokens if values is None else (tokens, returned)
 
-    def empty(self, shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
+    def receive(self) -> None:
+        """Finishes the deferred call, if there is one. Any other call does so first."""
+        self._endpoint.receive()
+
+    def empty(self, shape: int | Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
         """A tensor that peers can read in place, which saves dispatch or combine a copy.
 
         Collective, and slow like any set-up. Shapes may differ between ranks.
         """
-        _refuse_capture(self.device)
-        return self._empty(shape, torch.get_default_dtype() if dtype is None else dtype)
+        _setup.refuse_capture(self.device)
+        dtype = torch.get_default_dtype() if dtype is None else dtype
+        if self._shared is None:
+            return _registered.local_empty(self._endpoint, shape, dtype)
+        return self._shared.empty(shape, dtype)
 
     def reject(self) -> None:
         """Counts a call that this rank will not make, so that peers do not wait for it.
 
         For wrappers that check arguments themselves; fanfold's own checks already do it.
         """
-        self._endpoint.reject()
+        if not torch.compiler.is_compiling():
+            self._endpoint.reject()
 
     def check(self) -> None:
         """Waits for queued calls and for the current stream, and raises what they reported."""
-        self._endpoint.core.check(self._endpoint.stream())
+        self._endpoint.check()
 
     def close(self) -> None:
         """Waits as `check` does, raises an error that no call has raised, and frees the window."""
         self._endpoint.close()
-        self._empty = functools.partial(_registered.local_empty, self._endpoint)
+        self._shared = None
 
     def __enter__(self) -> "Group":
         return self
@@ -261,50 +276,9 @@ class Group:
             self.close()
             return
         # Queued calls may wait for peers that will never come, and their error would hide this one.
-        try:
+        with contextlib.suppress(_core.Error):
             self._endpoint.core.cancel()
             self.close()
-        except _core.Error:
-            pass
 
     def __repr__(self) -> str:
         return f"Group(rank={self.rank}, ranks={self.num_ranks}, device={self.device}, sms={self.sms})"
-
-
-def _refuse_capture(device: torch.device) -> None:
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise ValueError("a CUDA graph cannot capture set-up; do it before the capture")
-
-
-def _expert_count(routing: torch.Tensor, num_experts: int | None) -> int:
-    if num_experts is not None:
-        return _arguments.integer("num_experts", num_experts)
-    if routing.dtype != torch.bool:
-        raise TypeError("dispatch needs num_experts along with expert ids")
-    return routing.shape[1]
-
-
-def _plan_options(
-    pad_multiple: int, capacity: int | None, on_overflow: str, layout: str
-) -> PlanOptions:
-    return PlanOptions(
-        _arguments.option("layout", layout, _LAYOUTS),
-        _arguments.integer("pad_multiple", pad_multiple),
-        None if capacity is None else _arguments.integer("capacity", capacity),
-        bool(_arguments.option("on_overflow", on_overflow, ("raise", "drop"))),
-    )
-
-
-def _check_repeated_options(plan: Plan, *given: Any) -> None:
-    """A plan fixes its options. Repeating them is harmless; changing them would go unnoticed."""
-    layout, pad_multiple, capacity, drops = plan._options
-    fixed = {
-        "num_experts": plan.num_experts,
-        "pad_multiple": pad_multiple,
-        "capacity": capacity,
-        "on_overflow": "drop" if drops else "raise",
-        "layout": _LAYOUTS[layout],
-    }
-    for (name, value), passed, unset in zip(fixed.items(), given, _UNSET_OPTIONS, strict=True):
-        if passed not in (unset, value):
-            raise ValueError(f"{name} is {passed!r}, but the plan was made with {value!r}")

@@ -31,7 +31,7 @@ void prefer_huge_pages(const protocol::Call& call) {
   for (const protocol::Columns& columns : std::span(call.payloads).first(call.num_payloads)) {
     void* begin = columns.to;
     std::size_t size = rows * columns.to_pitch;
-    if (columns.num_bytes == columns.to_pitch && std::align(kHugePage, kHugePage, begin, size) != nullptr) {
+    if (call.plan.layout != Layout::kStrided && columns.num_bytes == columns.to_pitch && std::align(kHugePage, kHugePage, begin, size) != nullptr) {
       madvise(begin, size / kHugePage * kHugePage, MADV_HUGEPAGE);
     }
   }
@@ -54,21 +54,25 @@ void Backend::write(void* to, std::span<const std::byte> bytes) {
   std::memcpy(to, bytes.data(), bytes.size());
 }
 
-void Backend::run(protocol::Launch& launch, Stream /*stream*/) {
+void Backend::run(std::span<protocol::Launch> launches, Stream /*stream*/) {
+  for (protocol::Launch& launch : launches) run_one(launch);
+}
+
+void Backend::run_one(protocol::Launch& launch) {
   protocol::Call& call = launch.call;
   call.team_size = 1;
-  const auto take_part = [&launch] {
-    Worker worker(launch.call.dtype);
-    run_team(worker, launch);
+  const auto take_part = [&launch](int team) {
+    Worker worker(launch.call);
+    run_team(worker, launch, team);
   };
   std::vector<std::jthread> helpers;
-  if (call.operation != protocol::Operation::kPlan) {
+  if (call.tries_direct || !call.plans) {
     prefer_huge_pages(call);
     call.num_teams = threads_worth_starting(call);
-    for (int i = 1; i < call.num_teams; ++i) helpers.emplace_back(take_part);
+    for (int i = 1; i < call.num_teams; ++i) helpers.emplace_back(take_part, i);
   }
   Worker::interrupted = interrupted_;
-  take_part();
+  take_part(0);
 }
 
 }  // namespace fanfold::cpu

@@ -15,9 +15,11 @@ class Backend : public protocol::Backend {
   [[nodiscard]] protocol::Status& status() override { return status_; }
   [[nodiscard]] std::shared_ptr<void> allocate(std::int64_t num_bytes) override;
   void write(void* to, std::span<const std::byte> bytes) override;
-  void run(protocol::Launch& launch, Stream stream) override;
+  void run(std::span<protocol::Launch> launches, Stream stream) override;
 
  private:
+  void run_one(protocol::Launch& launch);
+
   bool (*interrupted_)();
   protocol::Status status_{};
 };

@@ -4,13 +4,11 @@
 #include <bit>
 #include <cstdint>
 
+#include "protocol/quantising.hpp"
+
 namespace fanfold::cpu {
 
-/// Picks by masks: compilers will not turn a choice between float results into a vector blend.
-inline std::uint32_t pick(bool first, std::uint32_t a, std::uint32_t b) {
-  const std::uint32_t mask = 0U - static_cast<std::uint32_t>(first);
-  return (a & mask) | (b & ~mask);
-}
+using protocol::pick;
 
 struct Float32 {
   using Bits = float;
@@ -24,7 +22,7 @@ struct BFloat16 {
   static Bits narrow(float value) {
     const auto bits = std::bit_cast<std::uint32_t>(value);
     const std::uint32_t nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-    return static_cast<Bits>(pick((bits & 0x7FFFFFFF) > 0x7F800000, 0x7FFF, nearest_even));
+    return static_cast<Bits>(pick(protocol::is_nan(value), 0x7FFF, nearest_even));
   }
 };
 
@@ -45,15 +43,10 @@ struct Float16 {
   }
 
   static Bits narrow(float value) {
-    const auto bits = std::bit_cast<std::uint32_t>(value);
-    const std::uint32_t magnitude = bits & 0x7FFFFFFF;
-    const std::uint32_t normal = (magnitude - kRebias + 0xFFF + (magnitude >> 13 & 1)) >> 13;
-    const std::uint32_t subnormal =
-        std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + kSubnormalBase) -
-        kSubnormalBaseBits;
-    const std::uint32_t finite = pick(magnitude < 0x38800000, subnormal, normal);
-    const std::uint32_t result = (bits >> 16 & 0x8000) | pick(magnitude < 0x47800000, finite, 0x7C00);
-    return static_cast<Bits>(pick(magnitude > 0x7F800000, 0x7FFF, result));
+    constexpr std::uint32_t kInfinity = 0x7C00;
+    const std::uint32_t sign = std::bit_cast<std::uint32_t>(value) >> 16 & 0x8000;
+    return static_cast<Bits>(pick(protocol::is_nan(value), 0x7FFF,
+                                  sign | protocol::narrow_magnitude<10, 15>(value, kInfinity)));
   }
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 #include "cpu/floats.hpp"
@@ -58,7 +59,51 @@ template <class T>
   for (int i = 0; i < width; ++i) to[i] = T::narrow(weight * T::widen(from[i]));
 }
 
+/// Scales block by block, then rounds many blocks in one loop, since one is too short for a vector.
+template <int kElements>
+[[gnu::always_inline]] inline void quantise_row_as(const protocol::Quantising& row) {
+  constexpr std::uint32_t kInfinity = 0x7F80;
+  const protocol::NarrowFormat format = protocol::describe(row.format);
+  for (int base = 0; base < row.count; base += kBlock) {
+    const int count = std::min(kBlock, row.count - base);
+    std::array<std::uint16_t, kBlock> tokens{};
+    std::memcpy(tokens.data(), row.from + std::ptrdiff_t{base} * 2, std::size_t{2} * count);
+    std::array<float, kBlock> scaled;
+    for (int first = 0; first < count; first += kElements) {
+      // Magnitudes order as their bits do, and NaN lies above infinity.
+      std::uint16_t amax = 0;
+      for (int i = first; i < first + kElements; ++i) {
+        const auto magnitude = static_cast<std::uint16_t>(tokens[i] & 0x7FFF);
+        amax = std::max(amax, static_cast<std::uint16_t>(magnitude > kInfinity ? 0 : magnitude));
+      }
+      const auto scale = protocol::scale_block(row.format, BFloat16::widen(amax), row.global_scale);
+      std::memcpy(row.scales + format.scales_bytes(base + first), &scale.stored, format.scale_bytes);
+      for (int i = first; i < first + kElements; ++i) scaled[i] = BFloat16::widen(tokens[i]) * scale.factor;
+    }
+    auto* elements = reinterpret_cast<std::uint8_t*>(row.elements) + base / format.elements_per_byte;
+    if (format.elements_per_byte == 1) {
+      for (int i = 0; i < count; ++i) elements[i] = static_cast<std::uint8_t>(protocol::to_e4m3(scaled[i]));
+    } else {
+      for (std::ptrdiff_t i = 0; i < count / 2; ++i) {
+        elements[i] = static_cast<std::uint8_t>(protocol::to_e2m1(scaled[2 * i]) |
+                                                protocol::to_e2m1(scaled[2 * i + 1]) << 4);
+      }
+    }
+  }
+}
+
 }  // namespace
+
+FANFOLD_CLONES void quantise_row(const protocol::Quantising& row) {
+  using protocol::describe;
+  if (row.format == Quantisation::kNvFp4) {
+    quantise_row_as<describe(Quantisation::kNvFp4).block_elements>(row);
+  } else if (row.format == Quantisation::kMxFp8) {
+    quantise_row_as<describe(Quantisation::kMxFp8).block_elements>(row);
+  } else {
+    quantise_row_as<describe(Quantisation::kBlockFp8).block_elements>(row);
+  }
+}
 
 FANFOLD_CLONES void sum_rows(DType dtype, std::span<const protocol::Term> run, int num_bytes) {
   if (dtype == DType::kBFloat16) return sum_rows_as<BFloat16>(run, num_bytes);

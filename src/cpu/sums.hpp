@@ -13,4 +13,6 @@ void sum_rows(DType dtype, std::span<const protocol::Term> run, int num_bytes);
 /// Writes weight × from, and the dot product of `from` and `other`.
 void scale_row(DType dtype, const protocol::ScaledTerm& term, int num_bytes);
 
+void quantise_row(const protocol::Quantising& row);
+
 }  // namespace fanfold::cpu

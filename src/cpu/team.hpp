@@ -1,27 +1,29 @@
 // One CPU thread's part in a launch.
 #pragma once
 
-#include <vector>
-
-#include "protocol/exchange.hpp"
-#include "protocol/planning.hpp"
+#include "protocol/direct.hpp"
 
 namespace fanfold::cpu {
 
-/// Plans all tiles, or takes part in an exchange as one team.
+/// Takes part as team `team`. A launch that only plans has one thread, which does all tiles.
 template <protocol::Mover W>
-void run_team(W& worker, const protocol::Launch& launch) {
+void run_team(W& worker, const protocol::Launch& launch, int team) {
   using protocol::Operation;
+  const protocol::Call& call = launch.call;
   protocol::Context context{};
-  context.call = launch.call;
-  switch (launch.call.operation) {
-    case Operation::kPlan: {
-      std::vector<std::int32_t> scratch(launch.call.plan.num_segments);
-      for (int tile = 0; tile < launch.call.num_teams; ++tile) {
-        run_planning(worker, context, launch, tile, scratch.data());
-      }
-      return;
-    }
+  context.call = call;
+  if (call.tries_direct) {
+    return call.operation == Operation::kFold
+               ? run_direct<Operation::kFold>(worker, context, launch, team)
+               : run_direct<Operation::kFanOut>(worker, context, launch, team);
+  }
+  switch (call.operation) {
+    case Operation::kPlan:
+      return worker.with_team_scratch([&](std::int32_t* scratch) {
+        for (int tile = 0; tile < call.num_teams; ++tile) {
+          run_planning(worker, context, launch, tile, scratch);
+        }
+      });
     case Operation::kFanOut:
       return run_exchange<Operation::kFanOut>(worker, context, launch);
     case Operation::kFold:
@@ -29,7 +31,7 @@ void run_team(W& worker, const protocol::Launch& launch) {
     case Operation::kScale:
       return run_exchange<Operation::kScale>(worker, context, launch);
     case Operation::kReject:
-      return reject_call(worker, launch.call);
+      return reject_call(worker, call);
   }
 }
 

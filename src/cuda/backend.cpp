@@ -85,19 +85,24 @@ class Backend final : public protocol::Backend {
     check(cudaStreamSynchronize(nullptr), "set up a window");
   }
 
-  void run(protocol::Launch& launch, Stream stream) override {
+  void run(std::span<protocol::Launch> launches, Stream stream) override {
     const DeviceGuard guard(site_->device().index());
-    const BlockShape shape = site_->device().fit(launch.call);
     const std::uint64_t capture = capture_id(stream);
     Sequence& sequence = capture == 0 ? eager_ : captured_;
     sequence.join(stream, capture);
-
     std::optional<Meeting>& meeting = site_->meeting();
-    const bool meets = meeting && meeting->is_needed(stream);
-    if (meets && launch.call.operation != protocol::Operation::kReject) {
-      meeting->launch(launch, shape, stream, [this] { return is_hopeless(); });
+    const protocol::Call& first = launches.front().call;
+    const bool meets = meeting && first.phase != protocol::Phase::kSend && meeting->is_needed(stream);
+    if (meets && first.operation != protocol::Operation::kReject) {
+      for (std::size_t i = 0; i < launches.size(); i += Meeting::kMostLaunches) {
+        const auto some = launches.subspan(i, std::min(launches.size() - i, Meeting::kMostLaunches));
+        meeting->launch(site_->device(), some, stream, [this] { return is_hopeless(); });
+      }
     } else {
-      launch_grid(shape, launch.call.num_teams, 1, launch, {}, stream);
+      for (protocol::Launch& launch : launches) {
+        const BlockShape shape = site_->device().fit(launch.call);
+        launch_grid(shape, launch.call.num_teams, 1, launch, {}, stream);
+      }
       if (meets) meeting->pass(seat_);
     }
     sequence.extend(stream, capture);

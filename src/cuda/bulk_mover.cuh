@@ -17,11 +17,7 @@ namespace ptx = ::cuda::ptx;
 /// What a warp reads from shared memory in one access.
 inline constexpr int kStripeBytes = kWarpLanes * sizeof(uint4);
 
-struct Policies {
-  std::uint64_t loads;
-  std::uint64_t stores;
-};
-
+/// A move's `policy` is the cache policy of its stores.
 class BulkMover {
  public:
   __device__ __forceinline__ BulkMover(std::byte* stage, int stage_bytes, std::uint64_t* barrier)
@@ -53,7 +49,7 @@ class BulkMover {
 
   /// Copies the source of each run in `lanes` to all its terms, as many runs at once as fit.
   __device__ __forceinline__ void fan_out(const Hand<Term>& hand, std::uint32_t lanes, int num_bytes,
-                                          Policies policies) {
+                                          std::uint64_t policy) {
     const int piece = piece_bytes(num_bytes, 1);
     const int batch_runs = static_cast<unsigned>(stage_bytes_) / piece;
     const std::uint32_t sources = lanes & hand.lasts;
@@ -70,13 +66,13 @@ class BulkMover {
         free_stage();
         expect(count * size);
         for_each_lane(batch & sources, [&](int lane) {
-          load(from_lane(place, lane), from_lane(hand.term.from, lane) + at, size, policies);
+          load(from_lane(place, lane), from_lane(hand.term.from, lane) + at, size);
         });
         await_loads();
         for_each_lane(batch, [&](int lane) {
           std::byte* to = from_lane(hand.term.to, lane) + at;
           const std::byte* source = stage_ + from_lane(place, lane);
-          if (elected()) bulk_store(to, source, size, policies.stores);
+          if (elected()) bulk_store(to, source, size, policy);
         });
         ptx::cp_async_bulk_commit_group();
       }
@@ -86,9 +82,9 @@ class BulkMover {
   /// Folds the runs in `lanes`.
   template <class T>
   __device__ __forceinline__ void fold(const Hand<Term>& hand, std::uint32_t lanes, int num_bytes,
-                                       Policies policies) {
+                                       std::uint64_t policy) {
     const std::uint32_t weighted = ballot(hand.term.weight != 1.0F);
-    const std::uint32_t copies = lanes & hand.lasts & (hand.lasts << 1 | 1) & ~weighted;
+    const std::uint32_t copies = lanes & hand.lone_lanes() & ~weighted;
     lanes ^= copies;
     if (lanes != 0) {
       const int pieces = piece_bytes(num_bytes, lane_id() + 1);
@@ -100,9 +96,9 @@ class BulkMover {
         for (int at = 0; at < num_bytes; at += piece) {
           const int size = min(piece, num_bytes - at);
           expect(count * size);
-          load_run(hand.term.from + at, first, count, piece, size, policies);
+          load_run(hand.term.from + at, first, count, piece, size);
           await_loads();
-          const Rows rows{stage_, count, piece, size, to + at, policies.stores};
+          const Rows rows{stage_, count, piece, size, to + at, policy};
           if ((run & weighted) != 0) {
             sum<T>(rows, [&](int j) { return from_lane(hand.term.weight, first + j); });
           } else if (count == 2) {
@@ -114,13 +110,13 @@ class BulkMover {
         }
       });
     }
-    if (copies != 0) fan_out(hand, copies, num_bytes, policies);
+    if (copies != 0) fan_out(hand, copies, num_bytes, policy);
   }
 
   /// Returns each lane's dot product.
   template <class T>
   __device__ __forceinline__ float scale(const Hand<ScaledTerm>& hand, int num_bytes,
-                                         Policies policies) {
+                                         std::uint64_t policy) {
     const int pieces = piece_bytes(num_bytes, lane_id() + 2);
     float mine = 0;
     free_stage();
@@ -132,8 +128,8 @@ class BulkMover {
       for (int at = 0; at < num_bytes; at += piece) {
         const int size = min(piece, num_bytes - at);
         expect((count + 1) * size);
-        load(count * piece, from + at, size, policies);
-        load_run(hand.term.other + at, first, count, piece, size, policies);
+        load(count * piece, from + at, size);
+        load_run(hand.term.other + at, first, count, piece, size);
         await_loads();
 #pragma unroll 1
         for (int j = 0; j < count; ++j) {
@@ -144,7 +140,7 @@ class BulkMover {
           for (int offset = lane_offset(); offset < size; offset += kStripeBytes) {
             const auto floats = Floats<T, uint4>::widen(unit_at(source + offset));
             dot = floats.dot(unit_at(stage_ + j * piece + offset), dot);
-            store_vector(to + offset, floats.times(weight).narrow(), policies.stores);
+            store_vector(to + offset, floats.times(weight).narrow(), policy);
           }
           dot = warp_sum(dot);
           if (lane_id() == first + j) mine += dot;
@@ -188,17 +184,16 @@ class BulkMover {
     }
   }
 
-  __device__ __forceinline__ void load(int place, const std::byte* from, int size,
-                                       Policies policies) {
-    if (elected()) bulk_load(stage_ + place, from, size, barrier_, policies.loads);
+  __device__ __forceinline__ void load(int place, const std::byte* from, int size) {
+    if (elected()) bulk_load(stage_ + place, from, size, barrier_);
   }
 
   /// Loads from the addresses that `count` lanes from `first` on hold.
   __device__ __forceinline__ void load_run(const std::byte* from, int first, int count, int pitch,
-                                           int size, Policies policies) {
+                                           int size) {
 #pragma unroll 1
     for (int lane = first, place = 0; lane < first + count; ++lane, place += pitch) {
-      load(place, from_lane(from, lane), size, policies);
+      load(place, from_lane(from, lane), size);
     }
   }
 

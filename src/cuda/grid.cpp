@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 
 #include "cuda/runtime.hpp"
 #include "protocol/worker.hpp"
 
 namespace fanfold::gpu {
 namespace {
+
+using protocol::Operation;
 
 constexpr int kWarpLanes = 32;
 constexpr int kStageGrain = 512;
@@ -18,6 +21,17 @@ int attribute(cudaDeviceAttr name, int device) {
   int value = 0;
   check(cudaDeviceGetAttribute(&value, name, device), "query the GPU");
   return value;
+}
+
+std::set<const void*> all_kernels() {
+  std::set<const void*> kernels{staging_kernel()};
+  for (int operation = 0; operation <= static_cast<int>(Operation::kReject); ++operation) {
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
+      kernels.insert({ring_kernel(static_cast<Operation>(operation), dtype),
+                      direct_kernel(static_cast<Operation>(operation), dtype)});
+    }
+  }
+  return kernels;
 }
 
 }  // namespace
@@ -40,27 +54,42 @@ Device::Device(int index) : index_(index) {
 }
 
 BlockShape Device::fit(protocol::Call& call) const {
-  using protocol::Operation;
+  const auto kernel_for = call.tries_direct ? direct_kernel : ring_kernel;
   const void* kernel = kernel_for(call.operation, call.dtype);
-  if (call.operation == Operation::kReject) return {kernel, 1, 0};
+  if (call.operation == Operation::kReject) return {kernel, 1, 0, false};
 
-  const bool plans = call.operation == Operation::kPlan;
-  const int least_bytes =
-      plans ? call.plan.num_segments * static_cast<int>(sizeof(std::int32_t)) : kLeastStageBytes;
-  call.team_size = std::min({call.team_size, kMaxWarps, shared_bytes_ / least_bytes});
+  const int word_bytes = sizeof(std::int32_t);
+  if (call.plans && !call.tries_direct) {
+    call.team_size = std::min({call.team_size, kMaxPlanningWarps,
+                               shared_bytes_ / word_bytes / call.plan.num_keys});
+    return {kernel, call.team_size, call.plan.scratch_words(call.team_size) * word_bytes, false};
+  }
+  static_assert(kLeastStageBytes >= protocol::kMaxDirectSegments * sizeof(std::int32_t));
+  call.team_size = std::min({call.team_size, call.tries_direct ? kMaxDirectWarps : kMaxWarps,
+                             shared_bytes_ / kLeastStageBytes});
   // Shared memory comes out of the first cache, which the vector mover needs for its loads.
-  const bool stages = !plans && call.bulk_copies && hardware_.compute_capability >= 90;
-  const int bytes_per_warp =
-      stages ? shared_bytes_ / call.team_size / kStageGrain * kStageGrain : least_bytes;
-  return {kernel, call.team_size, call.team_size * bytes_per_warp};
+  const bool is_hopper_or_later = hardware_.compute_capability >= 90;
+  const bool stages = is_hopper_or_later && call.bulk_copies && call.num_payloads > 0 &&
+                      call.payloads[0].num_bytes % 16 == 0;
+  call.stage_bytes = stages ? shared_bytes_ / call.team_size / kStageGrain * kStageGrain : kLeastStageBytes;
+  return {kernel, call.team_size, call.team_size * call.stage_bytes, call.tries_direct && is_hopper_or_later};
 }
 
 void launch_grid(const BlockShape& shape, int num_blocks, int num_ranks,
                  const protocol::Launch& launch, const Crowd& crowd, cudaStream_t stream) {
+  cudaLaunchAttribute early{};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  // A crowd's kernel reads its launches before it waits for earlier kernels.
+  const bool starts_early = shape.may_start_early && crowd.launches == nullptr;
+  const cudaLaunchConfig_t config{.gridDim = dim3(num_blocks, num_ranks),
+                                  .blockDim = dim3(shape.num_warps * kWarpLanes),
+                                  .dynamicSmemBytes = static_cast<std::size_t>(shape.shared_bytes),
+                                  .stream = stream,
+                                  .attrs = &early,
+                                  .numAttrs = starts_early ? 1U : 0U};
   std::array<void*, 2> arguments{const_cast<protocol::Launch*>(&launch), const_cast<Crowd*>(&crowd)};
-  check(cudaLaunchKernel(shape.kernel, dim3(num_blocks, num_ranks), dim3(shape.num_warps * kWarpLanes),
-                         arguments.data(), shape.shared_bytes, stream),
-        "launch a kernel");
+  check(cudaLaunchKernelExC(&config, shape.kernel, arguments.data()), "launch a kernel");
 }
 
 }  // namespace fanfold::gpu

@@ -13,6 +13,8 @@ struct BlockShape {
   const void* kernel = nullptr;
   int num_warps = 0;
   int shared_bytes = 0;
+  /// Whether the kernel itself waits for the one before it.
+  bool may_start_early = false;
 
   bool operator==(const BlockShape&) const = default;
 };

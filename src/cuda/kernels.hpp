@@ -2,13 +2,15 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "protocol/call.hpp"
 
 namespace fanfold::gpu {
 
-inline constexpr int kMaxWarps = 32;
+// The fewer warps, the more registers each has.
+inline constexpr int kMaxPlanningWarps = 32;
+inline constexpr int kMaxWarps = 28;
+inline constexpr int kMaxDirectWarps = 16;
 
 /// Several ranks in one grid, a row of blocks each. Without `launches`, the grid is one rank's.
 struct Crowd {
@@ -18,9 +20,9 @@ struct Crowd {
   bool overdue;
 };
 
-const void* kernel_for(protocol::Operation operation, DType dtype);
+const void* ring_kernel(protocol::Operation operation, DType dtype);
+const void* direct_kernel(protocol::Operation operation, DType dtype);
 /// Takes a Launch and where to store it. Unlike a copy from the host, a graph can replay it.
 const void* staging_kernel();
-std::vector<const void*> all_kernels();
 
 }  // namespace fanfold::gpu

@@ -1,8 +1,7 @@
 #include "cuda/meeting.hpp"
 
 #include <algorithm>
-#include <array>
-#include <utility>
+#include <chrono>
 
 namespace fanfold::gpu {
 namespace {
@@ -21,7 +20,11 @@ void stage(const protocol::Launch& launch, protocol::Launch* to, cudaStream_t st
 
 Meeting::Meeting(int num_ranks)
     : seats_(num_ranks),
-      launches_(allocate_device_memory(num_ranks * std::int64_t{sizeof(protocol::Launch)})) {}
+      launches_(allocate_device_memory(num_ranks * std::int64_t{kMostLaunches * sizeof(protocol::Launch)})) {}
+
+protocol::Launch* Meeting::staged(std::size_t index) const {
+  return static_cast<protocol::Launch*>(launches_.get()) + index * seats_.size();
+}
 
 bool Meeting::is_needed(cudaStream_t stream) {
   const std::scoped_lock lock(mutex_);
@@ -58,18 +61,25 @@ bool Meeting::all_have_made(std::uint64_t calls) const {
                              [&](const Seat& seat) { return seat.left || seat.calls >= calls; });
 }
 
-void Meeting::launch(const protocol::Launch& launch, const BlockShape& shape, cudaStream_t stream,
+void Meeting::launch(const Device& device, std::span<protocol::Launch> launches, cudaStream_t stream,
                      const std::function<bool()>& gives_up) {
-  const protocol::Call& call = launch.call;
+  const protocol::Call& call = launches.front().call;
   Seat& seat = seats_[call.rank];
-  stage(launch, static_cast<protocol::Launch*>(launches_.get()) + call.rank, stream);
-  seat.event.record(stream);
+  std::vector<BlockShape> shapes;
+  for (protocol::Launch& launch : launches) {
+    const std::size_t index = shapes.size();
+    shapes.push_back(device.fit(launch.call));
+    seat.num_blocks.at(index) = launch.call.num_teams;
+    stage(launch, staged(index) + call.rank, stream);
+  }
+  seat.staged.record(stream);
 
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::nanoseconds(call.timeout_ns);
   std::unique_lock lock(mutex_);
-  seat.waiting = Waiting{shape, call.num_teams, stream};
+  seat.shapes = std::move(shapes);
+  seat.stream = stream;
   const std::uint64_t calls = ++seat.calls;
-  const auto can_go = [&] { return !seat.waiting || all_have_made(calls); };
+  const auto can_go = [&] { return seat.shapes.empty() || all_have_made(calls); };
   bool overdue = false;
   for (bool stop = false; !stop && !changed_.wait_for(lock, kPollInterval, can_go);) {
     lock.unlock();
@@ -77,43 +87,54 @@ void Meeting::launch(const protocol::Launch& launch, const BlockShape& shape, cu
     stop = overdue || gives_up();
     lock.lock();
   }
-  if (seat.waiting) launch_waiting(calls, overdue);
+  if (!seat.shapes.empty()) launch_waiting(calls, overdue);
+}
+
+std::vector<std::vector<int>> Meeting::form_parties(std::uint64_t calls) const {
+  std::vector<std::vector<int>> parties;
+  for (int rank = 0; rank < static_cast<int>(seats_.size()); ++rank) {
+    const Seat& seat = seats_[rank];
+    if (seat.shapes.empty() || seat.calls != calls) continue;
+    const auto party = std::ranges::find_if(
+        parties, [&](const auto& ranks) { return seats_[ranks.front()].shapes == seat.shapes; });
+    (party == parties.end() ? parties.emplace_back() : *party).push_back(rank);
+  }
+  return parties;
+}
+
+void Meeting::launch_party(std::span<const int> ranks, std::size_t index, bool overdue,
+                           cudaStream_t stream) {
+  const std::vector<BlockShape>& shapes = seats_[ranks.front()].shapes;
+  if (index >= shapes.size()) return;
+  Crowd crowd{staged(index), {}, overdue};
+  std::ranges::copy(ranks, crowd.ranks.begin());
+  int num_blocks = 0;
+  for (const int rank : ranks) num_blocks = std::max(num_blocks, seats_[rank].num_blocks.at(index));
+  launch_grid(shapes[index], num_blocks, static_cast<int>(ranks.size()), {}, crowd, stream);
 }
 
 void Meeting::launch_waiting(std::uint64_t calls, bool overdue) {
-  // Ranks that disagree need different kernels, and those must run together to find that out.
-  struct Grid {
-    Waiting lead;
-    std::vector<int> ranks;
+  const std::vector<std::vector<int>> parties = form_parties(calls);
+  const auto for_each_party = [&](auto action) {
+    for (std::size_t i = 0; i < parties.size(); ++i) action(parties[i], tracks_.at(i % tracks_.size()));
   };
-  std::vector<Grid> grids;
-  protocol::PerRank<cudaStream_t> streams{};
-  for (int rank = 0; rank < static_cast<int>(seats_.size()); ++rank) {
-    Seat& seat = seats_[rank];
-    if (!seat.waiting || seat.calls != calls) continue;
-    const Waiting waiting = *std::exchange(seat.waiting, std::nullopt);
-    auto grid = std::ranges::find(grids, waiting.shape, [](const Grid& g) { return g.lead.shape; });
-    if (grid == grids.end()) grid = grids.insert(grid, {waiting, {}});
-    grid->lead.num_blocks = std::max(grid->lead.num_blocks, waiting.num_blocks);
-    grid->ranks.push_back(rank);
-    streams[rank] = waiting.stream;
+  // In this order nothing that waits for a kernel is queued ahead of one that the kernel needs.
+  for_each_party([&](const auto& ranks, const Track& track) {
+    for (const int rank : ranks) seats_[rank].staged.hold_back(track.stream.get());
+  });
+  for (std::size_t index = 0; index < kMostLaunches; ++index) {
+    for_each_party([&](const auto& ranks, const Track& track) {
+      launch_party(ranks, index, overdue, track.stream.get());
+    });
   }
+  for_each_party([&](const auto& ranks, Track& track) {
+    track.finished.record(track.stream.get());
+    for (const int rank : ranks) {
+      track.finished.hold_back(seats_[rank].stream);
+      seats_[rank].shapes.clear();
+    }
+  });
   changed_.notify_all();
-
-  for (const Grid& grid : grids) {
-    for (const int rank : grid.ranks) seats_[rank].event.hold_back(grid.lead.stream);
-  }
-  for (const Grid& grid : grids) {
-    Crowd crowd{static_cast<const protocol::Launch*>(launches_.get()), {}, overdue};
-    std::ranges::copy(grid.ranks, crowd.ranks.begin());
-    launch_grid(grid.lead.shape, grid.lead.num_blocks, static_cast<int>(grid.ranks.size()), {},
-                crowd, grid.lead.stream);
-  }
-  for (const Grid& grid : grids) {
-    Event& finished = seats_[grid.ranks.front()].event;
-    finished.record(grid.lead.stream);
-    for (const int rank : grid.ranks) finished.hold_back(streams[rank]);
-  }
 }
 
 }  // namespace fanfold::gpu

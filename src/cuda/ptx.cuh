@@ -26,17 +26,18 @@ __device__ __forceinline__ bool elected() {
   return chosen != 0;
 }
 
-/// How soon L2 should let go of a line.
-enum class Keep : std::uint8_t { kNormal, kBriefly, kLong };
+/// For a line that is read or written once, so L2 lets go of it first.
+__device__ __forceinline__ std::uint64_t passing_policy() {
+  std::uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
 
-__device__ __forceinline__ std::uint64_t cache_policy(Keep keep) {
-  std::uint64_t normal = 0;
-  std::uint64_t briefly = 0;
-  std::uint64_t lasting = 0;
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(briefly));
-  asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(lasting));
-  return keep == Keep::kNormal ? normal : keep == Keep::kBriefly ? briefly : lasting;
+/// For a line that is about to be read, so L2 lets go of it last.
+__device__ __forceinline__ std::uint64_t lasting_policy() {
+  std::uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(policy));
+  return policy;
 }
 
 __device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
@@ -44,11 +45,11 @@ __device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
 }
 
 __device__ __forceinline__ void bulk_load(std::byte* shared, const std::byte* global, int num_bytes,
-                                          std::uint64_t* barrier, std::uint64_t policy) {
+                                          std::uint64_t* barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
-      "l"(global), "r"(num_bytes), "r"(shared_address(barrier)), "l"(policy)
+      "l"(global), "r"(num_bytes), "r"(shared_address(barrier)), "l"(passing_policy())
       : "memory");
 }
 

@@ -55,6 +55,12 @@ class Event {
   cudaEvent_t event_ = nullptr;
 };
 
+inline std::shared_ptr<CUstream_st> make_stream() {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
+  return {stream, cudaStreamDestroy};
+}
+
 inline std::shared_ptr<void> allocate_device_memory(std::int64_t num_bytes) {
   void* data = nullptr;
   check(cudaMalloc(&data, num_bytes), "allocate GPU memory");

@@ -10,6 +10,7 @@
 namespace fanfold::gpu {
 
 using protocol::ScaledTerm;
+using protocol::SparseTerm;
 using protocol::Term;
 
 template <class T>
@@ -56,7 +57,7 @@ __device__ __forceinline__ std::uint32_t address_bits(int num_bytes, Pointers...
   return __reduce_or_sync(kAllLanes, mine | num_bytes);
 }
 
-/// Up to 32 consecutive terms: whole runs, or the start of a run that is longer than that.
+/// Up to 32 terms, from lane 0 on: whole runs, or the start of a run that is longer than that.
 template <class T>
 struct Hand {
   T term;
@@ -64,18 +65,45 @@ struct Hand {
   std::uint32_t lasts;
 
   [[nodiscard]] __device__ __forceinline__ int size() const { return __popc(lanes); }
-  [[nodiscard]] __device__ __forceinline__ bool holds_whole_runs() const { return lasts != 0; }
+  [[nodiscard]] __device__ __forceinline__ bool holds_whole_runs() const {
+    return lasts != 0 || lanes == 0;
+  }
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t lone_lanes() const {
+    return lasts & (lasts << 1 | 1);
+  }
   /// For a fan-out, whose runs may be cut anywhere at the price of reading the source again.
-  __device__ __forceinline__ void end_run() { lasts |= 1U << highest(lanes); }
+  __device__ __forceinline__ void end_run() { lasts |= lanes ^ lanes >> 1; }
 };
 
+/// Moves the terms that are present to the first lanes.
+__device__ __forceinline__ Hand<Term> close_gaps(const Hand<SparseTerm>& hand) {
+  const std::uint32_t present = hand.lanes & ballot(hand.term.present);
+  const std::uint32_t above = ~(lanes_through(lane_id()) >> 1);
+  const std::uint32_t ends = hand.lasts & above;
+  const bool is_last = __popc(present & above & (ends ^ (ends - 1))) == 1;
+
+  const int count = __popc(present);
+  const int source = lane_id() < count ? static_cast<int>(__fns(present, 0, lane_id() + 1)) : 0;
+  Term term{from_lane(hand.term.from, source), from_lane(hand.term.to, source),
+            from_lane(hand.term.weight, source), from_lane(is_last, source)};
+  if (lane_id() >= count) term = {};
+  return {term, count == 0 ? 0 : lanes_through(count - 1), ballot(term.last)};
+}
+
+/// Takes the next hand, and advances `begin` past it.
 template <class TermAt>
-__device__ __forceinline__ auto take_hand(int begin, int count, TermAt term_at) {
-  Hand<decltype(term_at(0))> hand{};
+__device__ __forceinline__ auto take_hand(int& begin, int count, TermAt term_at) {
+  using T = decltype(term_at(0));
+  Hand<T> hand{};
   if (begin + lane_id() < count) hand.term = term_at(begin + lane_id());
   hand.lasts = ballot(hand.term.last);
   hand.lanes = hand.lasts != 0 ? lanes_through(highest(hand.lasts)) : kAllLanes;
-  return hand;
+  begin += hand.size();
+  if constexpr (std::is_same_v<T, SparseTerm>) {
+    return close_gaps(hand);
+  } else {
+    return hand;
+  }
 }
 
 }  // namespace fanfold::gpu

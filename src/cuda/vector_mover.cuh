@@ -14,6 +14,8 @@ template <class T, class Action>
 __device__ __forceinline__ void with_unit(std::uint32_t bits, Action action) {
   if (bits % 16 == 0) {
     action(uint4{});
+  } else if (bits % 8 == 0) {
+    action(uint2{});
   } else if (bits % 4 == 0 || sizeof(T) == 4) {
     action(std::uint32_t{});
   } else if (bits % 2 == 0 || sizeof(T) == 2) {
@@ -67,7 +69,7 @@ __device__ __forceinline__ void fill(std::byte* to, std::int64_t num_bytes, std:
 
 template <class Unit>
 __device__ __forceinline__ void fan_out_units(const Hand<Term>& hand, int num_bytes) {
-  using Row = Span<Unit, 4>;
+  using Row = Span<Unit, sizeof(Unit) == 16 ? 4 : 8>;
   if (num_bytes <= 8 * static_cast<int>(sizeof(Unit))) {
     // Most lanes would idle on a row this narrow, so each lane takes a row.
     for (int at = 0; at < num_bytes && lane_id() < hand.size(); at += sizeof(Unit)) {
@@ -172,9 +174,10 @@ __device__ __noinline__ int fold_long_run(int begin, int count, TermAt term_at, 
   int end = begin;
   std::uint32_t bits = 0;
   for (bool ended = false; !ended;) {
-    const Hand<Term> hand = take_hand(end, count, term_at);
+    int next = end;
+    const Hand<Term> hand = take_hand(next, count, term_at);
     ended = hand.holds_whole_runs();
-    end += ended ? lowest(hand.lasts) + 1 : kWarpLanes;
+    end = ended ? end + lowest(hand.lasts) + 1 : next;
     bits |= address_bits(num_bytes, hand.term.from, hand.term.to);
   }
   with_unit<T>(bits, [&]<class Unit>(Unit) {

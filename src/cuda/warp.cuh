@@ -38,6 +38,11 @@ class Warp {
     }
   }
 
+  __device__ __forceinline__ static void release_to_rank() {
+    __syncwarp();
+    ::cuda::ptx::fence(::cuda::ptx::sem_acq_rel, ::cuda::ptx::scope_gpu);
+  }
+
   __device__ __forceinline__ static void signal(protocol::Signal& signal, std::uint64_t stamp) {
     protocol::SystemAtomic<std::uint64_t>(signal.stamp).store(stamp, protocol::kRelaxed);
   }

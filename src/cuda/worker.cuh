@@ -2,23 +2,31 @@
 #pragma once
 
 #include "cuda/bulk_mover.cuh"
+#include "cuda/quantiser.cuh"
 #include "cuda/vector_mover.cuh"
 #include "cuda/warp.cuh"
 
 namespace fanfold::gpu {
 
-/// T is the type that it sums.
+extern __shared__ __align__(128) std::byte dynamic_shared[];
+
+/// T is the type that it sums. Its stage is its share of the block's dynamic shared memory.
 template <class T>
 class Worker : public Warp {
  public:
-  __device__ __forceinline__ Worker(const protocol::Call& call, std::byte* stage, int stage_bytes,
-                                    std::uint64_t* barrier)
-      : call_(call), bulk_(stage, stage_bytes, barrier) {
+  __device__ __forceinline__ Worker(const protocol::Call& call, std::uint64_t* barriers)
+      : call_(call),
+        bulk_(dynamic_shared + index_in_team() * call.stage_bytes, call.stage_bytes,
+              barriers + index_in_team()) {
     if constexpr (kHasBulkCopies) bulk_.start();
   }
 
   __device__ __forceinline__ static void finish_moves() {
     if constexpr (kHasBulkCopies) BulkMover::finish_stores();
+  }
+
+  __device__ __forceinline__ static void let_next_launch_start() {
+    if constexpr (kHasBulkCopies) cudaTriggerProgrammaticLaunchCompletion();
   }
 
   /// The stage doubles as scratch.
@@ -29,22 +37,34 @@ class Worker : public Warp {
     if constexpr (kHasBulkCopies) BulkMover::hand_back();
   }
 
+  template <class Action>
+  __device__ __forceinline__ static void with_team_scratch(Action action) {
+    if constexpr (kHasBulkCopies) BulkMover::free_stage();
+    sync_team();
+    action(reinterpret_cast<std::int32_t*>(dynamic_shared));
+    if constexpr (kHasBulkCopies) BulkMover::hand_back();
+    sync_team();
+  }
+
   __device__ __forceinline__ static void fill(std::byte* to, std::int64_t num_bytes,
                                               std::uint8_t byte) {
     vector::fill(to, num_bytes, byte);
   }
 
+  __device__ __forceinline__ static void quantise(const protocol::Quantising& row) {
+    gpu::quantise(row);
+  }
+
   template <class TermAt>
   __device__ __forceinline__ void fan_out(int count, TermAt term_at, int num_bytes,
                                           protocol::Flow flow) {
-    if (num_bytes == 0) return;
-    for (int begin = 0; begin < count;) {
+    for (int begin = 0; begin < count && num_bytes > 0;) {
       Hand<Term> hand = take_hand(begin, count, term_at);
-      begin += hand.size();
+      if (hand.lanes == 0) continue;
       hand.end_run();
       const std::uint32_t bits = address_bits(num_bytes, hand.term.from, hand.term.to);
       if (goes_in_bulk(bits)) {
-        if constexpr (kHasBulkCopies) bulk_.fan_out(hand, hand.lanes, num_bytes, policies(flow));
+        if constexpr (kHasBulkCopies) bulk_.fan_out(hand, hand.lanes, num_bytes, policy(flow));
       } else {
         vector::fan_out(hand, num_bytes, bits);
       }
@@ -54,22 +74,23 @@ class Worker : public Warp {
   template <class TermAt>
   __device__ __forceinline__ void fold(int count, TermAt term_at, int num_bytes,
                                        protocol::Flow flow) {
-    if (num_bytes == 0) return;
-    for (int begin = 0; begin < count;) {
-      const Hand<Term> hand = take_hand(begin, count, term_at);
-      if (!hand.holds_whole_runs()) {
-        begin = vector::fold_long_run<T>(begin, count, term_at, num_bytes);
-        continue;
+    for (int begin = 0; begin < count && num_bytes > 0;) {
+      Hand<Term> hand = take_hand(begin, count, term_at);
+      if constexpr (std::is_same_v<decltype(term_at(0)), Term>) {
+        if (!hand.holds_whole_runs()) {
+          begin = vector::fold_long_run<T>(begin - kLanes, count, term_at, num_bytes);
+          continue;
+        }
       }
-      begin += hand.size();
+      if (flow == protocol::Flow::kIntoWindow && (hand.lone_lanes() >> lane() & 1) != 0) {
+        hand.term.weight = 1;
+      }
       const std::uint32_t wanted = hand.lanes & ballot(hand.term.to != nullptr);
       const std::uint32_t lanes = wanted & ballot(hand.term.from != nullptr);
-      for (std::uint32_t empty = wanted ^ lanes; empty != 0; empty &= empty - 1) {
-        fill(from_lane(hand.term.to, lowest(empty)), num_bytes, 0);
-      }
+      for_each_lane(wanted ^ lanes, [&](int empty) { fill(from_lane(hand.term.to, empty), num_bytes, 0); });
       const std::uint32_t bits = address_bits(num_bytes, hand.term.from, hand.term.to);
       if (goes_in_bulk(bits)) {
-        if constexpr (kHasBulkCopies) bulk_.template fold<T>(hand, lanes, num_bytes, policies(flow));
+        if constexpr (kHasBulkCopies) bulk_.template fold<T>(hand, lanes, num_bytes, policy(flow));
       } else {
         vector::fold<T>(hand, lanes, num_bytes, bits);
       }
@@ -80,13 +101,12 @@ class Worker : public Warp {
   __device__ __forceinline__ void scale(int count, TermAt term_at, int num_bytes) {
     for (int begin = 0; begin < count;) {
       Hand<ScaledTerm> hand = take_hand(begin, count, term_at);
-      begin += hand.size();
       hand.end_run();
       const std::uint32_t bits =
           address_bits(num_bytes, hand.term.from, hand.term.to, hand.term.other);
       float dot = 0;
       if (goes_in_bulk(bits)) {
-        if constexpr (kHasBulkCopies) dot = bulk_.template scale<T>(hand, num_bytes, policies(protocol::Flow::kOutOfRing));
+        if constexpr (kHasBulkCopies) dot = bulk_.template scale<T>(hand, num_bytes, passing_policy());
       } else {
         dot = vector::scale<T>(hand, num_bytes, bits);
       }
@@ -99,9 +119,8 @@ class Worker : public Warp {
     return kHasBulkCopies && call_.bulk_copies && bits % 16 == 0;
   }
 
-  __device__ __forceinline__ Policies policies(protocol::Flow flow) const {
-    const int bits = call_.experiment >> (flow == protocol::Flow::kIntoRing ? 0 : 4);
-    return {cache_policy(static_cast<Keep>(bits & 3)), cache_policy(static_cast<Keep>(bits >> 2 & 3))};
+  __device__ __forceinline__ static std::uint64_t policy(protocol::Flow flow) {
+    return flow == protocol::Flow::kIntoWindow ? lasting_policy() : passing_policy();
   }
 
   const protocol::Call& call_;

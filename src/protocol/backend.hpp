@@ -32,8 +32,8 @@ class Backend {
   /// Copies host bytes into such memory, and returns when they are there.
   virtual void write(void* to, std::span<const std::byte> bytes) = 0;
 
-  /// Runs the launch after the rank's earlier ones. It may lower `call.team_size`.
-  virtual void run(Launch& launch, Stream stream) = 0;
+  /// Runs the launches after the rank's earlier ones. It may lower their teams' sizes.
+  virtual void run(std::span<Launch> launches, Stream stream) = 0;
 
   // A back end that finishes each launch in `run` has nothing to do in the rest.
 

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "fanfold/payload.hpp"
+#include "protocol/areas.hpp"
 #include "protocol/geometry.hpp"
 #include "protocol/plan_view.hpp"
 #include "protocol/schedule.hpp"
@@ -22,6 +23,9 @@ enum class Operation : std::uint8_t {
   kReject,
 };
 
+/// The halves of a direct call that a launch runs.
+enum class Phase : std::uint8_t { kWhole, kSend, kReceive };
+
 /// The columns of one payload that a launch moves.
 struct Columns {
   const std::byte* from;
@@ -32,6 +36,7 @@ struct Columns {
   std::int32_t num_bytes;
   /// Within a row of the ring.
   std::int32_t ring_offset;
+  WordLayout layout;
 };
 
 struct Call {
@@ -41,22 +46,31 @@ struct Call {
   DType dtype;
   bool bulk_copies;
   bool lends;
+  /// Whether the launch is one of `run_direct`.
+  bool tries_direct;
+  /// Whether the plan is still to be made.
+  bool plans;
+  Phase phase;
   std::int32_t rank;
   std::int32_t num_ranks;
   std::int32_t num_teams;
   std::int32_t team_size;
+  /// For the back end: each worker's share of its team's fast memory.
+  std::int32_t stage_bytes;
   Window* window;
+  Areas areas;
   Status* status;
+  std::int32_t* mask;
+  std::int64_t* waited_ns;
   /// Differs between any two launches of a rank.
   std::uint64_t launch;
   std::uint64_t timeout_ns;
   PlanView plan;
-  /// The capacity when planning; otherwise the rows in this rank's arrays.
+  /// The rows in this rank's arrays.
   std::int32_t num_rows;
 
   // Planning
   RoutingKind routing_kind;
-  bool drops;
   bool reports_rows;
   const void* routing;
   std::int32_t num_experts;
@@ -65,9 +79,18 @@ struct Call {
   std::int32_t num_payloads;
   std::array<Columns, kMaxPayloads> payloads;
   std::int32_t ring_pitch;
-  std::int32_t ring_bytes;
+  /// For WordLayout::kColumns, the rows that a column holds.
+  std::int32_t column_rows;
   Cutting cutting;
-  std::int32_t experiment;
+  /// The most bytes of partials for which a fold takes the direct path.
+  std::int64_t direct_limit;
+  /// Unless kNone, the first two payloads are the elements and scales made of the first input.
+  Quantisation quantisation;
+  std::int32_t num_elements;
+  const float* global_scale;
+  bool invariant;
+  std::int32_t num_addends;
+  std::array<const std::byte*, kMaxAddends> addends;
   /// Shaped like the routing: what travels with each choice, and what comes back.
   const float* choice_values;
   float* returned_values;
@@ -78,6 +101,11 @@ struct Call {
   const float* row_values;
   /// For kScale, laid out like its output.
   const std::byte* forward_rows;
+
+  /// Payloads that exist only once the owner has made them.
+  [[nodiscard]] FANFOLD_HD int num_made() const {
+    return quantisation == Quantisation::kNone ? 0 : 2;
+  }
 };
 
 struct Launch {
@@ -92,15 +120,22 @@ struct Context {
   PerRank<Window*> windows;
   /// Each rank's first input, if it can be read in place. This rank's own always can.
   PerRank<const std::byte*> lent;
-  PerRank<std::int32_t> num_chunks;
+  PerRank<std::int32_t> num_tokens;
+  PerRank<bool> masked;
   /// The number of this call.
   std::uint64_t number;
   Geometry geometry;
   Schedule schedule;
   // What the team's first worker found out for the others.
+  int max_tokens;
+  int ticket;
+  int part;
+  bool is_open;
   bool proceeds;
+  /// Whether all ranks chose this rank's path.
+  bool same_path;
+  bool uses_ring;
   bool is_last;
-  bool poisons;
   bool intrudes;
 
   [[nodiscard]] FANFOLD_HD State& state() const { return call.window->state; }

@@ -1,59 +1,49 @@
-// A call that moves rows, from its first worker to its last.
+// A call that moves rows through the ring, from its first worker to its last.
 #pragma once
 
 #include <cstdint>
 
 #include "protocol/handshake.hpp"
+#include "protocol/output.hpp"
 #include "protocol/owner.hpp"
+#include "protocol/planning.hpp"
 #include "protocol/server.hpp"
 
 namespace fanfold::protocol {
 
-/// Run by a team's first worker. True if the ranks agree and the context is ready.
-template <Operation kOperation, Mover W>
-FANFOLD_WORK bool open_exchange(W& worker, Context& context, const Launch& launch) {
-  Call& call = context.call;
-  const PlanSummary& summary = *call.plan.summary;
-  const std::uint64_t planned_in = summary.call;
-  const Shape shape{call.num_ranks, summary.max_tokens, summary.top_k, call.ring_pitch,
-                    kOperation == Operation::kFold};
-  const bool is_first = begin_call(worker, context);
-  if (!context.proceeds) return false;
-  if (worker.lane() == 0) {
-    call.header.shared[kPlanField] = planned_in;
-    // A capacity hides from the host that a rank has no rows, and so no values to send.
-    if (kOperation == Operation::kFold && call.header.lacks_values) {
-      call.header.lacks_values = call.plan.padding[call.plan.local_segments - 1].end != 0;
-    }
-  }
-  worker.sync();
-  if (is_first) send_headers(worker, context, launch);
+inline constexpr int kRingPadRows = 16;
 
-  const Geometry geometry = cut(shape, call.cutting, call.ring_bytes);
-  if (worker.lane() == 0) {
-    const bool folds = kOperation == Operation::kFold;
-    context.geometry = geometry;
-    context.schedule = {
-        .own_chunks = ceil_div(call.plan.num_tokens, geometry.chunk_tokens),
-        .max_chunks = ceil_div(shape.max_tokens, geometry.chunk_tokens),
-        .num_slots = geometry.num_slots,
-        .lag = geometry.lag,
-        .own_items = 1 + geometry.parts,
-        .serve_items = call.num_ranks * geometry.shares,
-        .pad_items = folds ? 0 : call.plan.local_segments * pad_items_per_segment(call.plan),
-        .drains = kOperation != Operation::kFanOut};
-  }
-  if (!meet_headers(worker, context)) return false;
-  for (int peer = worker.lane(); peer < call.num_ranks; peer += W::kLanes) {
-    const Header& header = context.headers()[peer];
-    context.num_chunks[peer] = ceil_div(header.num_tokens, geometry.chunk_tokens);
-    context.lent[peer] = peer == call.rank ? call.payloads[0].from : header.lent;
-  }
-  return true;
+/// Run by a team's first worker once the headers have met.
+template <Operation kOperation, Mover W>
+FANFOLD_WORK void cut_ring(W& worker, Context& context) {
+  const Call& call = context.call;
+  const PlanSummary& summary = *call.plan.summary;
+  constexpr bool kFolds = kOperation == Operation::kFold;
+  const int partials = call.invariant ? summary.top_k : least(summary.top_k, call.num_ranks);
+  const bool all_lend = first_where(worker, call.num_ranks, [&](int peer) {
+    return peer == call.rank ? !call.lends : context.lent[peer] == nullptr;
+  }) < 0;
+  Geometry geometry = cut({call.num_ranks, summary.max_tokens, summary.top_k, call.ring_pitch,
+                           kFolds ? partials : 1, all_lend},
+                          call.cutting, call.areas.ring_bytes());
+  geometry.ring_at = call.areas.ring_at(context.number);
+  if (worker.lane() != 0) return;
+  context.uses_ring = true;
+  context.geometry = geometry;
+  context.schedule = {.own_chunks = ceil_div(call.plan.num_tokens, geometry.chunk_tokens),
+                      .max_chunks = ceil_div(summary.max_tokens, geometry.chunk_tokens),
+                      .num_slots = geometry.num_slots,
+                      .lag = geometry.lag,
+                      .own_items = 1 + geometry.parts,
+                      .serve_items = call.num_ranks * geometry.shares,
+                      .pad_items = kFolds ? 0 : PaddingItems{kRingPadRows}.count(call.plan),
+                      .drains = kOperation != Operation::kFanOut,
+                      .fills = !kFolds};
 }
 
 template <Operation kOperation, Mover W>
 FANFOLD_WORK void work(W& worker, const Context& context) {
+  worker.acquired();
   Cursor cursor;
   for (bool healthy = true; healthy;) {
     const std::uint32_t ticket = in_one_lane(worker, [&] {
@@ -68,7 +58,9 @@ FANFOLD_WORK void work(W& worker, const Context& context) {
         healthy = serve<kOperation>(worker, context, item.chunk, item.index);
         break;
       case Role::kPad:
-        if constexpr (kOperation != Operation::kFold) zero_padding(worker, context, item.index);
+        if constexpr (kOperation != Operation::kFold) {
+          PaddingItems{kRingPadRows}.zero(worker, context.call, item.index);
+        }
         break;
       case Role::kEnd:
         return;
@@ -76,70 +68,63 @@ FANFOLD_WORK void work(W& worker, const Context& context) {
   }
 }
 
+/// Run by a team's first worker. True if the ranks agree and the context is ready for `work`.
+template <Operation kOperation, Mover W>
+FANFOLD_WORK bool open_ring(W& worker, Context& context, const Launch& launch) {
+  if (context.ticket == 0) send_headers(worker, context, launch);
+  if (!meet_headers(worker, context)) return false;
+  cut_ring<kOperation>(worker, context);
+  return true;
+}
+
 /// Tells lenders that this rank has stopped reading, and keeps a lender until all its peers have.
 template <Mover W>
-FANFOLD_WORK bool return_loans(W& worker, const Context& context) {
+FANFOLD_WORK bool return_loans(W& worker, Context& context) {
   const Call& call = context.call;
-  const std::uint64_t stamp = stamp_of(context.number);
   const auto lends = [&](int peer) {
     return peer == call.rank ? call.lends : context.lent[peer] != nullptr;
   };
-  if (first_where(worker, call.num_ranks, lends) < 0) return true;
-  publish(worker, call.num_ranks, stamp, [&](int peer) {
+  if (!context.uses_ring || first_where(worker, call.num_ranks, lends) < 0) return true;
+  publish(worker, call.num_ranks, stamp_of(context.number), [&](int peer) {
     return lends(peer) ? &context.windows[peer]->returned[call.rank] : nullptr;
   });
-  return !call.lends ||
-         await(worker, context, call.window->returned.data(), call.num_ranks, stamp);
+  return !call.lends || await_peers(worker, context, call.window->returned);
 }
 
-/// Run by a team's first worker once the team is idle. True if the team must poison the output.
+/// Run by a team's first worker once the team is idle. False if the team must poison the output.
 template <Mover W>
-FANFOLD_WORK bool close_exchange(W& worker, const Context& context) {
-  if (context.intrudes) return true;
-  if (!arrives_last(worker, context.state().teams_done, context.call.num_teams)) return false;
+FANFOLD_WORK bool close_call(W& worker, Context& context) {
+  if (context.intrudes) return false;
+  if (!arrives_last(worker, context.state().teams_done, context.call.num_teams)) return true;
   // A lender that gave up may have reused its input, so even a rank that never waited must look.
   const bool stopped = in_one_lane(worker, [&] { return must_stop<W>(context); });
-  const bool failed = stopped || !return_loans(worker, context);
+  const bool succeeded = !stopped && return_loans(worker, context);
   end_call(worker, context);
-  return failed;
+  return succeeded;
 }
 
-/// Bytes of all ones are NaN in every float type that has one, so no failure passes for a result.
 template <Operation kOperation, Mover W>
-FANFOLD_WORK void poison_output(W& worker, const Call& call) {
-  constexpr std::uint8_t kNan = 0xFF;
-  const std::int64_t rows = kOperation == Operation::kFold ? call.plan.num_tokens : call.num_rows;
-  const auto each = ceil_div<std::int64_t>(rows, call.team_size);
-  const std::int64_t first = each * worker.index_in_team();
-  fill_output(worker, call, first, least(each, rows - first), kNan);
-  if (call.returned_values != nullptr && worker.index_in_team() == 0) {
-    worker.fill(reinterpret_cast<std::byte*>(call.returned_values),
-                std::int64_t{call.plan.num_tokens} * call.plan.num_columns * 4, kNan);
+FANFOLD_WORK void finish_call(W& worker, Context& context) {
+  worker.finish_moves();
+  if (lead(worker, context, [&] { return close_call(worker, context); })) return;
+  poison_output<kOperation>(worker, context.call);
+  if (context.call.operation == Operation::kPlan && worker.index_in_team() == 0) {
+    empty_plan(worker, context.call.plan);
   }
 }
 
 /// Run by every worker of every team. `context.call` is already a copy of `launch.call`.
 template <Operation kOperation, Mover W>
 FANFOLD_WORK void run_exchange(W& worker, Context& context, const Launch& launch) {
-  const bool leads = worker.index_in_team() == 0;
-  if (leads) {
-    const bool proceeds = open_exchange<kOperation>(worker, context, launch);
-    worker.sync();
-    if (worker.lane() == 0) context.proceeds = proceeds;
+  // The second worker looks at the plan while the first joins the call.
+  if (worker.index_in_team() == 1 % context.call.team_size && worker.lane() == 0) {
+    describe_inputs(context.call);
   }
-  worker.sync_team();
-  worker.acquired();
-
-  if (context.proceeds) work<kOperation>(worker, context);
-  worker.finish_moves();
-  worker.sync_team();
-
-  if (leads) {
-    const bool poisons = close_exchange(worker, context);
-    if (worker.lane() == 0) context.poisons = poisons;
+  const bool is_open = worker.index_in_team() == 0 && begin_call(worker, context);
+  if (lead(worker, context, [&] { return is_open && open_ring<kOperation>(worker, context, launch); })) {
+    work<kOperation>(worker, context);
   }
-  worker.sync_team();
-  if (context.poisons) poison_output<kOperation>(worker, context.call);
+  finish_call<kOperation>(worker, context);
 }
 
 }  // namespace fanfold::protocol

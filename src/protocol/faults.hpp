@@ -41,6 +41,8 @@ FANFOLD_WORK void tell_host(const Context& context, const Fault& fault) {
 
 FANFOLD_WORK void sound_alarm(const Context& context, Alarm alarm) {
   for (int peer = 0; peer < context.call.num_ranks; ++peer) {
+    // Where ranks mask, the others go on without this one.
+    if (context.call.mask != nullptr && peer != context.call.rank) continue;
     SystemAtomic<std::uint64_t>(context.windows[peer]->alarm).store(alarm.word(), kRelease);
   }
 }
@@ -83,6 +85,12 @@ FANFOLD_COLD void give_up(const Context& context, Alarm alarm) {
     if (fault.peer != alarm.peer) sound_alarm(context, {fault.kind, fault.peer});
   }
   tell_host(context, fault);
+}
+
+/// Leaves `peer` out of this call and all later ones.
+FANFOLD_WORK void mask_on_timeout(const Context& context, int peer) {
+  RankAtomic<std::int32_t>(context.call.mask[peer]).store(1, kRelaxed);
+  SystemAtomic<std::uint32_t>(context.call.status->timed_out[peer]).store(1, kRelaxed);
 }
 
 /// Whether this rank or another has given up.

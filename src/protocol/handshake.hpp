@@ -4,28 +4,54 @@
 
 #include <cstdint>
 
+#include "protocol/quantising.hpp"
 #include "protocol/signals.hpp"
 
 namespace fanfold::protocol {
 
-/// Joins the call, and sets `proceeds` unless the group has ended. True for the rank's first team.
+/// Reads the user's mask. A peer that a plan was made without stays out of the calls on it.
+template <Signaller W>
+FANFOLD_WORK void read_mask(W& worker, Context& context) {
+  const Call& call = context.call;
+  for (int peer = worker.lane(); peer < call.num_ranks; peer += W::kLanes) {
+    context.masked[peer] = call.mask != nullptr && peer != call.rank &&
+                           (RankAtomic<std::int32_t>(call.mask[peer]).load(kRelaxed) != 0 ||
+                            (!call.plans && call.plan.summary->masked[peer]));
+  }
+  worker.sync();
+}
+
+/// Joins the call. False if the group has ended. The rank's first team gets ticket 0.
 template <Signaller W>
 FANFOLD_WORK bool begin_call(W& worker, Context& context) {
   Call& call = context.call;
+  State& state = context.state();
+  const bool reads = worker.lane() == 0;
+  // All of these are in flight together, before any is used.
+  std::uint64_t running = 0;
+  std::uint32_t ticket = 0;
+  if (reads) {
+    ticket = RankAtomic<std::uint32_t>(state.hop_tickets[0]).fetch_add(1, kRelaxed);
+    RankAtomic<std::uint64_t>(state.launch).compare_exchange_strong(running, call.launch, kRelaxed);
+  }
+  const std::uint64_t calls = SystemAtomic<std::uint64_t>(state.calls).load(kRelaxed);
+  const std::uint64_t rejections = state.rejections;
+  const bool failed = has_failed(*call.window);
+  const std::uint64_t alarm = SystemAtomic<std::uint64_t>(call.window->alarm).load(kRelaxed);
   for (int peer = worker.lane(); peer < call.num_ranks; peer += W::kLanes) {
     context.windows[peer] = call.window->peers[peer];
   }
+  read_mask(worker, context);
+
   return in_one_lane(worker, [&] {
-    State& state = context.state();
-    std::uint64_t running = 0;
-    RankAtomic<std::uint64_t>(state.launch).compare_exchange_strong(running, call.launch, kRelaxed);
-    context.number = SystemAtomic<std::uint64_t>(state.calls).load(kRelaxed) + 1;
-    call.header.shared[kRejectionsField] = state.rejections;
+    context.number = calls + 1;
+    context.ticket = static_cast<int>(ticket);
+    context.uses_ring = false;
+    call.header.shared[kRejectionsField] = rejections;
     // Streams order eager calls, but nothing stops a user from replaying two graphs at once.
     context.intrudes = running != 0 && running != call.launch;
     if (context.intrudes) give_up<W>(context, {FaultKind::kOverlap, call.rank});
-    context.proceeds = !must_stop<W>(context);
-    return running == 0;
+    return !(failed || alarm != 0 || context.intrudes) || !must_stop<W>(context);
   });
 }
 
@@ -34,9 +60,13 @@ template <Signaller W>
 FANFOLD_WORK void end_call(W& worker, const Context& context) {
   if (worker.lane() != 0) return;
   State& state = context.state();
-  RankAtomic<std::uint32_t>(state.tickets).store(0, kRelaxed);
+  for (std::uint32_t* tickets : {&state.tickets, &state.hop_tickets[0], &state.hop_tickets[1]}) {
+    RankAtomic<std::uint32_t>(*tickets).store(0, kRelaxed);
+  }
   RankAtomic<std::uint64_t>(state.launch).store(0, kRelaxed);
-  SystemAtomic<std::uint64_t>(state.calls).store(context.number, kRelaxed);
+  if (context.call.phase != Phase::kSend) {
+    SystemAtomic<std::uint64_t>(state.calls).store(context.number, kRelaxed);
+  }
 }
 
 /// Stands in for a call that the host refused. It waits for nobody, and if every rank refuses the
@@ -50,17 +80,35 @@ FANFOLD_WORK void reject_call(W& worker, const Call& call) {
   }
 }
 
+/// Adds to the header what only the device knows of the inputs. Runs in one lane.
+FANFOLD_WORK void describe_inputs(Call& call) {
+  if (call.global_scale != nullptr) {
+    call.header.shared[kQuantisationField] |= std::uint64_t{bits_of(*call.global_scale)} << 32;
+  }
+  if (call.plans) return;
+  const PlanSummary& summary = *call.plan.summary;
+  call.header.shared[kPlanField] = summary.call;
+  // A capacity hides from the host that a rank has no rows, and so no values to send.
+  if (call.operation == Operation::kFold && !summary.has_rows) call.header.lacks_values = false;
+}
+
+/// Writes the headers and publishes them, with `counts_sent` too if the counts are written.
 template <Signaller W>
-FANFOLD_WORK void send_headers(W& worker, const Context& context, const Launch& launch) {
+FANFOLD_WORK void send_headers(W& worker, const Context& context, const Launch& launch,
+                               bool with_counts = false) {
   const Call& call = context.call;
   const std::uint64_t copy = context.number % 2;
+  worker.sync();
   for (int peer = worker.lane(); peer < call.num_ranks; peer += W::kLanes) {
+    if (context.masked[peer]) continue;
     Header& header = context.windows[peer]->headers[copy][call.rank];
     header = call.header;
     if (call.lends) header.lent = launch.lent_as[peer];
   }
-  publish(worker, call.num_ranks, stamp_of(context.number),
-          [&](int peer) { return &context.windows[peer]->headers_sent[copy][call.rank]; });
+  tell_peers(worker, context, [&](Window& window) -> auto& { return window.headers_sent[copy]; });
+  for (int peer = worker.lane(); peer < call.num_ranks && with_counts; peer += W::kLanes) {
+    W::signal(context.windows[peer]->counts_sent[call.rank], stamp_of(context.number));
+  }
 }
 
 /// The first field in which two headers differ, or -1.
@@ -72,13 +120,15 @@ FANFOLD_WORK int first_difference(const Header& a, const Header& b) {
   return field;
 }
 
-/// What is wrong with the call, judged from headers that every rank has.
-template <Signaller W>
-FANFOLD_WORK Fault judge_headers(W& worker, const Context& context) {
-  const Header& mine = context.call.header;
+/// What is wrong with the call, judged from headers that every rank has. Runs in one lane.
+FANFOLD_COLD inline Fault judge_headers(const Context& context) {
   const PerRank<Header>& headers = context.headers();
+  const Header& mine = headers[context.call.rank];
   const auto first = [&](auto test) {
-    return first_where(worker, context.call.num_ranks, [&](int r) { return test(headers[r]); });
+    for (int peer = 0; peer < context.call.num_ranks; ++peer) {
+      if (!context.masked[peer] && test(headers[peer])) return peer;
+    }
+    return -1;
   };
   if (const int peer = first([&](const Header& h) { return first_difference(mine, h) >= 0; });
       peer >= 0) {
@@ -92,24 +142,47 @@ FANFOLD_WORK Fault judge_headers(W& worker, const Context& context) {
             bad.bad_token,
             {static_cast<std::uint64_t>(bad.bad_value), mine.shared[kExpertsField]}};
   }
-  if (const int wanting = first([](const Header& h) { return h.wants_values; }); wanting >= 0) {
-    const int peer = first([](const Header& h) { return h.lacks_values; });
-    if (peer >= 0) return {FaultKind::kMissingValues, peer, wanting};
-  }
-  return {FaultKind::kNone, 0};
+  return {FaultKind::kMissingValues, first([](const Header& h) { return h.lacks_values; }),
+          first([](const Header& h) { return h.wants_values; })};
 }
 
 /// True once all ranks are known to be in this call and to agree on it. All have then finished the
 /// call before, so the whole ring is free.
 template <Signaller W>
-[[nodiscard]] FANFOLD_WORK bool meet_headers(W& worker, const Context& context) {
-  Signal* signals = context.call.window->headers_sent[context.number % 2].data();
-  if (!await(worker, context, signals, context.call.num_ranks, stamp_of(context.number))) {
+[[nodiscard]] FANFOLD_WORK bool meet_headers(W& worker, Context& context) {
+  const Call& call = context.call;
+  if (!await_peers(worker, context, call.window->headers_sent[context.number % 2],
+                   context.ticket == 0 ? call.waited_ns : nullptr)) {
     return false;
   }
-  const Fault fault = judge_headers(worker, context);
-  if (fault.kind != FaultKind::kNone && worker.lane() == 0) fail(context, fault);
-  return fault.kind == FaultKind::kNone;
+  const Header& mine = context.headers()[call.rank];
+  bool wrong = false;
+  bool wanted = false;
+  bool lacking = false;
+  bool strays = false;
+  for (int peer = worker.lane(); peer < call.num_ranks; peer += W::kLanes) {
+    const Header& header = context.masked[peer] ? mine : context.headers()[peer];
+    wrong |= first_difference(mine, header) >= 0;
+    wrong |= header.bad_token >= 0;
+    wanted |= header.wants_values;
+    lacking |= header.lacks_values;
+    strays |= header.path != mine.path;
+    strays |= header.stride != mine.stride;
+    context.lent[peer] = peer == call.rank ? call.payloads[0].from : header.lent;
+    // A direct call on a plan has these from the plan, where a rank that is masked now has rows.
+    if (call.plans || call.mask == nullptr) {
+      context.num_tokens[peer] = context.masked[peer] ? 0 : header.num_tokens;
+    }
+  }
+  const bool agree =
+      worker.ballot(wrong) == 0 && (worker.ballot(wanted) == 0 || worker.ballot(lacking) == 0);
+  strays = worker.ballot(strays) != 0;
+  if (worker.lane() == 0) {
+    context.same_path = !strays;
+    if (!agree) fail(context, judge_headers(context));
+  }
+  worker.sync();
+  return agree;
 }
 
 }  // namespace fanfold::protocol

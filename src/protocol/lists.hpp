@@ -8,7 +8,7 @@
 
 namespace fanfold::protocol {
 
-inline constexpr std::uint8_t kNoList = UINT8_MAX;
+inline constexpr std::uint8_t kNoList = kNoServer;
 static_assert(kMaxLists <= kNoList);
 
 /// The tokens of one of this rank's own chunks.
@@ -121,7 +121,8 @@ FANFOLD_WORK void write_lists(W& worker, const Context& context, const Chunk& ch
 
   std::int32_t* first_addends = geometry.first_addends(call.window, chunk.index);
   const int count = chunk.num_tokens * geometry.top_k;
-  int num_addends = 0;
+  int num_partials = 0;
+  int num_zeros = 0;
   for (int base = 0; base < count; base += W::kLanes) {
     const bool present = base + worker.lane() < count;
     const int i = least(base + worker.lane(), count - 1);
@@ -138,28 +139,41 @@ FANFOLD_WORK void write_lists(W& worker, const Context& context, const Chunk& ch
       }
     }
     const Siblings siblings = siblings_of(&scratch.lists[i - k], geometry.top_k, k);
-    entry.first = siblings.first;
-    entry.last = siblings.last;
+    entry.first = siblings.first || call.invariant;
+    entry.last = siblings.last || call.invariant;
 
     if constexpr (kOperation == Operation::kFold) {
-      const bool adds = list >= 0 ? entry.last : present && k == 0 && !siblings.any_routed;
+      // A token's sum begins with the caller's addends. With none and no rows, it is zero.
+      const bool begins = present && k == 0;
+      const bool is_zero = begins && !siblings.any_routed && call.num_addends == 0;
+      const bool adds = list >= 0 && entry.last;
       const std::uint32_t adding = worker.ballot(adds);
-      const int index = num_addends + stdlib::popcount(adding & lanes_below(worker));
-      num_addends += stdlib::popcount(adding);
-      entry.partial = static_cast<std::uint16_t>(index);
-      if (present && k == 0) first_addends[token] = index;
+      const std::uint32_t zeros = worker.ballot(is_zero);
+      entry.partial =
+          static_cast<std::uint16_t>(num_partials + stdlib::popcount(adding & lanes_below(worker)));
+      int index = entry.partial + num_zeros + stdlib::popcount(zeros & lanes_below(worker)) +
+                  (begins ? token : token + 1) * call.num_addends;
+      num_partials += stdlib::popcount(adding);
+      num_zeros += stdlib::popcount(zeros);
+
+      Addend* addends = geometry.addends(call.window, chunk.index);
+      if (begins) first_addends[token] = index;
+      if (is_zero) addends[index] = {nullptr, 1.0F, entry.token, true};
+      for (int a = 0; begins && a < call.num_addends; ++a) {
+        addends[index++] = {call.addends[a] + std::int64_t{chunk.first_token + token} * call.payloads[0].to_pitch,
+                            1.0F, entry.token, !siblings.any_routed && a == call.num_addends - 1};
+      }
       if (adds) {
-        Addend addend = list >= 0 ? addend_for(context, chunk.index, list / geometry.shares, entry)
-                                  : Addend{nullptr, 1.0F, entry.token, true};
+        Addend addend = addend_for(context, chunk.index, list / geometry.shares, entry);
         addend.last = !siblings.any_routed_later;
-        geometry.addends(call.window, chunk.index)[index] = addend;
+        addends[index] = addend;
       }
     }
     const int position = take_number(worker, scratch.cursors.data(), list);
     if (list >= 0) geometry.entries(call.window, chunk.index)[position] = entry;
   }
   if (worker.lane() == 0) {
-    first_addends[chunk.num_tokens] = num_addends;
+    first_addends[chunk.num_tokens] = num_partials + num_zeros + chunk.num_tokens * call.num_addends;
     first_addends[chunk.num_tokens + 1] = num_entries;
   }
 }

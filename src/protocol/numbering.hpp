@@ -1,5 +1,5 @@
 // The first half of planning: a team checks the choices of one tile and numbers each within its
-// segment, in the order of tokens and then choices.
+// key, in the order of tokens and then choices.
 #pragma once
 
 #include <cstdint>
@@ -8,13 +8,31 @@
 
 namespace fanfold::protocol {
 
-/// The tokens of a tile that fall to one worker, and that worker's counter for each segment.
+/// The tokens of a tile that fall to one worker, and that worker's counter for each key.
 struct Stretch {
   int first_token;
   int num_tokens;
   int top_k;
   std::int32_t* counters;
 };
+
+/// Replaces `count` counts, `pitch` apart, by their running sum, kDepth loads at a time.
+/// Returns the total.
+template <int kDepth>
+FANFOLD_WORK std::int32_t replace_by_starts(std::int32_t* counts, int count, std::int64_t pitch) {
+  std::int32_t total = 0;
+  for (int base = 0; base < count; base += kDepth) {
+    std::array<std::int32_t, kDepth> loaded;
+    FANFOLD_UNROLL
+    for (int i = 0; i < kDepth; ++i) loaded[i] = base + i < count ? counts[(base + i) * pitch] : 0;
+    FANFOLD_UNROLL
+    for (int i = 0; i < kDepth; ++i) {
+      if (base + i < count) counts[(base + i) * pitch] = total;
+      total += loaded[i];
+    }
+  }
+  return total;
+}
 
 FANFOLD_WORK std::int64_t id_at(const Call& call, std::int64_t index) {
   if (call.routing_kind == RoutingKind::kInt64Ids) {
@@ -38,28 +56,28 @@ FANFOLD_WORK void note_top_k(const Context& context, std::int32_t top_k) {
   }
 }
 
-/// Lists the segments that each token chose in the plan's own choices. Returns the longest list.
+/// Lists the keys that each token chose in the plan's own choices. Returns the longest list.
 template <Signaller W>
 FANFOLD_WORK int compact_map(W& worker, const Context& context, const Stretch& stretch) {
   const PlanView plan = context.call.plan;
-  const int span = context.call.num_experts / plan.num_segments;
+  const int span = context.call.num_experts / plan.num_keys;
   int longest = 0;
   for (int token = stretch.first_token; token < stretch.first_token + stretch.num_tokens; ++token) {
     const std::int64_t first = std::int64_t{token} * plan.num_columns;
     const auto* chosen = static_cast<const std::uint8_t*>(context.call.routing) + first;
     int count = 0;
     for_each_loaded(
-        worker, plan.num_segments,
-        [&](int segment) {
-          std::uint8_t any = chosen[std::int64_t{segment} * span];
-          for (int i = 1; i < span; ++i) any |= chosen[segment * span + i];
+        worker, plan.num_keys,
+        [&](int key) {
+          std::uint8_t any = chosen[std::int64_t{key} * span];
+          for (int i = 1; i < span; ++i) any |= chosen[key * span + i];
           return any;
         },
-        [&](int segment, std::uint8_t any) {
-          const bool listed = segment < plan.num_segments && any != 0;
+        [&](int key, std::uint8_t any) {
+          const bool listed = key < plan.num_keys && any != 0;
           const std::uint32_t lanes = worker.ballot(listed);
           const int k = count + stdlib::popcount(lanes & lanes_below(worker));
-          if (listed && k < plan.stride) plan.choice(token, k) = segment;
+          if (listed && k < plan.stride) plan.choice(token, k) = key;
           count += stdlib::popcount(lanes);
         });
     for (int k = count + worker.lane(); k < plan.stride; k += W::kLanes) {
@@ -72,7 +90,7 @@ FANFOLD_WORK int compact_map(W& worker, const Context& context, const Stretch& s
   return longest;
 }
 
-/// Calls `use(token, k, segment)` in all lanes, a step of choices at a time. The segment is -1 for
+/// Calls `use(token, k, key)` in all lanes, a step of choices at a time. The key is -1 for
 /// a choice that gives no row, and the token is -1 in lanes past the end.
 template <Signaller W, class Use>
 FANFOLD_WORK void for_each_choice(W& worker, const Context& context, const Stretch& stretch,
@@ -80,78 +98,93 @@ FANFOLD_WORK void for_each_choice(W& worker, const Context& context, const Stret
   const Call& call = context.call;
   const int count = stretch.num_tokens * stretch.top_k;
   const std::int64_t first = std::int64_t{stretch.first_token} * stretch.top_k;
-  const int span = call.num_experts / call.plan.num_segments;
+  const int span = call.num_experts / call.plan.num_keys;
   const auto load = [&](int i) -> std::int64_t {
     if (!call.plan.from_map) return id_at(call, first + i);
     return static_cast<std::int32_t>(
         call.plan.choice(stretch.first_token + i / stretch.top_k, i % stretch.top_k));
   };
-  const bool merges = !call.plan.from_map && call.header.shared[kLayoutField] != 0;
+  const bool merges = !call.plan.from_map && call.plan.layout == Layout::kByToken;
   for_each_loaded(worker, count, load, [&](int i, std::int64_t id) {
     const int k = i % stretch.top_k;
     const bool valid = id >= -1 && id < call.num_experts;
     if (i < count && !valid) note_bad_choice(context, first + i);
-    int segment = i < count && valid ? static_cast<int>(id) : -1;
-    if (merges && segment >= 0) {
+    int key = i < count && valid ? static_cast<int>(id) : -1;
+    if (merges && key >= 0) {
       // By token, only the last choice of each rank gives a row.
-      const std::int64_t low = segment - segment % span;
-      segment /= span;
+      const std::int64_t low = key - key % span;
+      key /= span;
       for (int later = 1; later < stretch.top_k - k; ++later) {
         const std::int64_t other = id_at(call, first + i + later);
-        if (other >= low && other < low + span) segment = -1;
+        if (other >= low && other < low + span) key = -1;
       }
     }
-    use(i < count ? stretch.first_token + i / stretch.top_k : -1, k, segment);
+    use(i < count ? stretch.first_token + i / stretch.top_k : -1, k, key);
   });
 }
 
-/// Leaves the tile's count for each segment in `tile_starts`, and readies `number_tile`.
-/// `scratch` holds a counter per segment for each worker of the team.
-template <Signaller W>
-FANFOLD_WORK Stretch count_tile(W& worker, const Context& context, int tile,
-                                std::int32_t* scratch) {
+/// Calls `take(key, count)` once per key, and readies `number_tile`. `scratch` holds a counter per
+/// key for each worker of the team.
+template <Signaller W, class Take>
+FANFOLD_WORK Stretch count_tile(W& worker, const Context& context, int tile, std::int32_t* scratch,
+                                Take take) {
   const PlanView& plan = context.call.plan;
   const int team_size = context.call.team_size;
   const int first = tile << plan.tile_shift;
   const int tokens = least(plan.num_tokens - first, 1 << plan.tile_shift);
-  const int each = ceil_div(tokens, team_size);
+  const int each = most(ceil_div(tokens, team_size), most(W::kLanes / most(plan.stride, 1), 1));
   const int skipped = least(worker.index_in_team() * each, tokens);
   Stretch stretch{first + skipped, least(each, tokens - skipped), plan.stride,
-                  scratch + std::int64_t{worker.index_in_team()} * plan.num_segments};
+                  scratch + std::int64_t{worker.index_in_team()} * plan.num_keys};
 
-  for (int i = worker.lane(); i < plan.num_segments; i += W::kLanes) stretch.counters[i] = 0;
-  worker.sync();
-  if (plan.from_map) {
-    stretch.top_k = compact_map(worker, context, stretch);
-    if (worker.lane() == 0) note_top_k(context, stretch.top_k);
+  if (stretch.num_tokens > 0) {
+    for (int i = worker.lane(); i < plan.num_keys; i += W::kLanes) stretch.counters[i] = 0;
+    worker.sync();
+    if (plan.from_map) {
+      stretch.top_k = compact_map(worker, context, stretch);
+      if (worker.lane() == 0) note_top_k(context, stretch.top_k);
+    }
+    for_each_choice(worker, context, stretch, [&](int /*token*/, int /*k*/, int key) {
+      if (key >= 0) TeamAtomic<std::int32_t>(stretch.counters[key]).fetch_add(1, kRelaxed);
+    });
   }
-  for_each_choice(worker, context, stretch, [&](int /*token*/, int /*k*/, int segment) {
-    if (segment >= 0) TeamAtomic<std::int32_t>(stretch.counters[segment]).fetch_add(1, kRelaxed);
-  });
   worker.sync_team();
 
-  for_each_in_team(worker, team_size, plan.num_segments, [&](int segment) {
-    std::int32_t total = 0;
-    for (int w = 0; w < team_size; ++w) {
-      std::int32_t& counter = scratch[w * plan.num_segments + segment];
-      const std::int32_t count = counter;
-      counter = total;
-      total += count;
-    }
-    plan.tile_start(tile, segment) = total;
+  const int busy = ceil_div(tokens, each);
+  for_each_in_team(worker, team_size, plan.num_keys, [&](int key) {
+    constexpr int kDepth = 8;
+    take(key, replace_by_starts<kDepth>(scratch + key, busy, plan.num_keys));
   });
   worker.sync_team();
   return stretch;
 }
 
-template <Signaller W>
-FANFOLD_WORK void number_tile(W& worker, const Context& context, const Stretch& stretch) {
-  for_each_choice(worker, context, stretch, [&](int token, int k, int segment) {
-    const auto ordinal = static_cast<std::uint32_t>(take_number(worker, stretch.counters, segment));
+/// Records each choice in the plan, and calls `use(token, k, its packed place)`.
+template <Signaller W, class Use>
+FANFOLD_WORK void number_tile(W& worker, const Context& context, const Stretch& stretch, Use use) {
+  for_each_choice(worker, context, stretch, [&](int token, int k, int key) {
+    const auto ordinal = static_cast<std::uint32_t>(take_number(worker, stretch.counters, key));
     if (token < 0) return;
-    context.call.plan.choice(token, k) =
-        segment < 0 ? kNoChoice : static_cast<std::uint32_t>(segment) << kOrdinalBits | ordinal;
+    const std::uint32_t packed =
+        key < 0 ? kNoChoice : Place{static_cast<std::uint32_t>(key), ordinal}.packed();
+    context.call.plan.choice(token, k) = packed;
+    use(token, k, packed);
   });
+}
+
+/// Adds to the header what the teams found in the routing. Runs in one lane.
+FANFOLD_WORK void describe_routing(Context& context) {
+  Call& call = context.call;
+  State& state = context.state();
+  if (call.plan.from_map) {
+    call.header.top_k = RankAtomic<std::int32_t>(state.top_k).exchange(0, kRelaxed);
+  }
+  if (const std::uint64_t word = RankAtomic<std::uint64_t>(state.bad_choice).load(kRelaxed)) {
+    const auto index = static_cast<std::int64_t>(~word);
+    call.header.bad_token = static_cast<std::int32_t>(index / call.plan.num_columns);
+    call.header.bad_count = call.plan.from_map;
+    call.header.bad_value = call.plan.from_map ? 0 : id_at(call, index);
+  }
 }
 
 }  // namespace fanfold::protocol

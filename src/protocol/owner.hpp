@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "protocol/lists.hpp"
+#include "protocol/quantising.hpp"
 #include "protocol/signals.hpp"
 
 namespace fanfold::protocol {
@@ -20,13 +21,36 @@ FANFOLD_WORK TokenRange part_of(const Context& context, const Chunk& chunk, int 
   return {least(part * each, chunk.num_tokens), least((part + 1) * each, chunk.num_tokens)};
 }
 
-/// Copies tokens into the slot, unless every server can read them where they are.
+/// Quantises `count` elements of a token, from element `first` on, into a row of a window.
 template <Mover W>
+FANFOLD_WORK void quantise_token(W& worker, const Context& context, std::int64_t token,
+                                 std::byte* row, int first, int count) {
+  const Call& call = context.call;
+  const NarrowFormat format = describe(call.quantisation);
+  const Columns& scales = call.payloads[1];
+  const auto global_bits = static_cast<std::uint32_t>(call.header.shared[kQuantisationField] >> 32);
+  worker.quantise({call.payloads[0].from + token * call.payloads[0].from_pitch + std::ptrdiff_t{first} * 2,
+                   row + first / format.elements_per_byte,
+                   row + scales.ring_offset + format.scales_bytes(first), count, call.quantisation,
+                   float_of(global_bits)});
+  // Scales that travel as words are padded with zeros.
+  const std::int64_t made = format.scales_bytes(first + count);
+  if (first + count == call.num_elements && made < scales.num_bytes) {
+    worker.fill(row + scales.ring_offset + made, scales.num_bytes - made, 0);
+  }
+}
+
+/// Copies tokens into the slot, unless every server can read them where they are.
+template <bool kMayQuantise, Mover W>
 FANFOLD_WORK void fill(W& worker, const Context& context, const Chunk& chunk, int part) {
   const Call& call = context.call;
-  if (call.num_ranks == 1) return;
   const TokenRange range = part_of(context, chunk, part);
-  for (int p = call.lends ? 1 : 0; p < call.num_payloads; ++p) {
+  for (int token = range.begin; kMayQuantise && call.num_made() > 0 && token < range.end; ++token) {
+    std::byte* row = context.geometry.rows(call.window, chunk.index) + std::ptrdiff_t{token} * call.ring_pitch;
+    quantise_token(worker, context, chunk.first_token + token, row, 0, call.num_elements);
+  }
+  if (call.num_ranks == 1) return;
+  for (int p = call.lends ? 1 : call.num_made(); p < call.num_payloads; ++p) {
     const Columns& columns = call.payloads[p];
     const auto term_at = [&](int i) {
       const std::int64_t token = range.begin + i;
@@ -34,7 +58,7 @@ FANFOLD_WORK void fill(W& worker, const Context& context, const Chunk& chunk, in
       return Term{columns.from + (chunk.first_token + token) * columns.from_pitch,
                   slot + token * call.ring_pitch, 1.0F, true};
     };
-    worker.fan_out(range.end - range.begin, term_at, columns.num_bytes, Flow::kIntoRing);
+    worker.fan_out(range.end - range.begin, term_at, columns.num_bytes, Flow::kIntoWindow);
   }
 }
 
@@ -52,7 +76,7 @@ FANFOLD_WORK void drain(W& worker, const Context& context, const Chunk& chunk, i
     return Term{addend.from, columns.to + (first_token + addend.token) * columns.to_pitch,
                 addend.weight, addend.last};
   };
-  worker.fold(first_addends[range.end] - begin, term_at, columns.num_bytes, Flow::kOutOfRing);
+  worker.fold(first_addends[range.end] - begin, term_at, columns.num_bytes, Flow::kOutOfWindow);
 }
 
 /// Hands the caller the values that servers left in the entries.
@@ -104,10 +128,10 @@ template <Operation kOperation, Mover W>
       write_lists<kOperation>(worker, context, own_chunk(context, round), scratch);
     });
   } else if constexpr (kOperation != Operation::kFold) {
-    fill(worker, context, own_chunk(context, round), part - 1);
+    fill<kOperation == Operation::kFanOut>(worker, context, own_chunk(context, round), part - 1);
     worker.finish_moves();
   }
-  if (arrives_last(worker, context.state().parts_done[slot], context.schedule.own_items)) {
+  if (arrives_last(worker, context.state().parts_done[slot], context.schedule.own_items_in(round))) {
     publish(worker, num_lists, stamp_of(context.number, round),
             [&](int list) { return &post_signal(context, round, list); });
   }

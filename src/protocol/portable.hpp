@@ -9,7 +9,9 @@
 #define FANFOLD_HD __host__ __device__ __forceinline__
 #define FANFOLD_WORK __device__ __forceinline__
 #define FANFOLD_COLD __device__ __noinline__
-#define FANFOLD_UNROLL _Pragma("unroll")
+#define FANFOLD_PRAGMA(text) _Pragma(#text)
+#define FANFOLD_UNROLL FANFOLD_PRAGMA(unroll)
+#define FANFOLD_UNROLL_BY(count) FANFOLD_PRAGMA(unroll count)
 #else
 #include <atomic>
 #include <bit>
@@ -17,6 +19,7 @@
 #define FANFOLD_WORK inline
 #define FANFOLD_COLD
 #define FANFOLD_UNROLL
+#define FANFOLD_UNROLL_BY(count)
 #endif
 
 namespace fanfold::protocol {

@@ -33,10 +33,13 @@ struct Schedule {
   int pad_items;
   /// Whether anything comes back to the owner.
   bool drains;
+  /// Whether the owner puts rows into a slot.
+  bool fills;
 
   [[nodiscard]] FANFOLD_HD int own_items_in(int round) const {
     const bool drained = drains && round >= num_slots && round - num_slots < own_chunks;
-    return round < own_chunks || drained ? own_items : 0;
+    if (drained) return own_items;
+    return round >= own_chunks ? 0 : fills ? own_items : 1;
   }
   [[nodiscard]] FANFOLD_HD int pad_items_in(int round) const {
     return round == lag - 1 ? pad_items : 0;

@@ -1,10 +1,11 @@
-// The server's side of a call: serve each owner's lists, and zero the padding.
+// The server's side of a call: serve each owner's lists.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
 #include "protocol/lists.hpp"
+#include "protocol/output.hpp"
 #include "protocol/signals.hpp"
 
 namespace fanfold::protocol {
@@ -23,8 +24,10 @@ FANFOLD_WORK const std::byte* token_source(const Context& context, const Job& jo
   const Call& call = context.call;
   const Columns& columns = call.payloads[p];
   const std::int64_t owned = std::int64_t{job.chunk} * context.geometry.chunk_tokens + token;
-  if (job.owner == call.rank) return columns.from + owned * columns.from_pitch;
-  if (p == 0 && context.lent[job.owner] != nullptr) return lent_row(context, job.owner, owned);
+  if (p >= call.num_made()) {
+    if (job.owner == call.rank) return columns.from + owned * columns.from_pitch;
+    if (p == 0 && context.lent[job.owner] != nullptr) return lent_row(context, job.owner, owned);
+  }
   return context.geometry.rows(context.windows[job.owner], job.chunk) + columns.ring_offset +
          token * call.ring_pitch;
 }
@@ -39,8 +42,15 @@ template <Mover W>
 FANFOLD_WORK void serve_fan_out(W& worker, const Context& context, const Job& job) {
   const Call& call = context.call;
   for (int p = 0; p < call.num_payloads; ++p) {
+    if (call.payloads[p].layout != WordLayout::kRows) {
+      scatter(worker, call, call.payloads[p], job.count, [&](int i) {
+        const Entry entry = job.entries[i];
+        return Source{token_source(context, job, p, entry.token), entry.row};
+      });
+      continue;
+    }
     const auto term_at = [&](int i) { return fan_out_term(context, job, p, Entry{job.entries[i]}); };
-    worker.fan_out(job.count, term_at, call.payloads[p].num_bytes, Flow::kOutOfRing);
+    worker.fan_out(job.count, term_at, call.payloads[p].num_bytes, Flow::kOutOfWindow);
   }
   if (call.delivered_values == nullptr) return;
   for (int i = worker.lane(); i < job.count; i += W::kLanes) {
@@ -66,15 +76,14 @@ FANFOLD_WORK void serve_fold(W& worker, const Context& context, const Job& job) 
   const auto term_at = [&context, job](int i) {
     const Call& call = context.call;
     const Entry entry = job.entries[i];
-    const bool lone = entry.first && entry.last;
-    const bool read_in_place = lone && (call.lends || job.owner == call.rank);
+    const bool read_in_place = entry.first && entry.last && (call.lends || job.owner == call.rank);
     std::byte* partial = context.geometry.rows(context.windows[job.owner], job.chunk) +
                          std::ptrdiff_t{entry.partial} * call.ring_pitch;
     return Term{lent_row(context, call.rank, entry.row), read_in_place ? nullptr : partial,
-                lone ? 1.0F : entry.value, entry.last};
+                entry.value, entry.last};
   };
   const Call& call = context.call;
-  worker.fold(job.count, term_at, call.payloads[0].num_bytes, Flow::kIntoRing);
+  worker.fold(job.count, term_at, call.payloads[0].num_bytes, Flow::kIntoWindow);
   if (call.row_values != nullptr) {
     worker.sync();
     for (int i = worker.lane(); i < job.count; i += W::kLanes) {
@@ -91,7 +100,7 @@ template <Operation kOperation, Mover W>
   const Geometry& geometry = context.geometry;
   const int owner = (call.rank + index) % call.num_ranks;
   const int share = index / call.num_ranks;
-  if (chunk >= context.num_chunks[owner]) return true;
+  if (std::int64_t{chunk} * geometry.chunk_tokens >= context.num_tokens[owner]) return true;
 
   const int slot = geometry.slot(chunk);
   Signal& posted = call.window->posted[slot][owner * geometry.shares + share];
@@ -107,39 +116,6 @@ template <Operation kOperation, Mover W>
     return &context.windows[owner]->done[slot][call.rank * geometry.shares + share];
   });
   return true;
-}
-
-/// Sets every byte of `count` output rows from `first` on, in all payloads and values.
-template <Mover W>
-FANFOLD_WORK void fill_output(W& worker, const Call& call, std::int64_t first, std::int64_t count,
-                              std::uint8_t byte) {
-  if (count <= 0) return;
-  for (int p = 0; p < call.num_payloads; ++p) {
-    const Columns& columns = call.payloads[p];
-    const std::int64_t together = columns.num_bytes == columns.to_pitch ? count : 1;
-    for (std::int64_t row = first; row < first + count; row += together) {
-      worker.fill(columns.to + row * columns.to_pitch, together * columns.num_bytes, byte);
-    }
-  }
-  if (call.delivered_values != nullptr) {
-    worker.fill(reinterpret_cast<std::byte*>(call.delivered_values + first), count * 4, byte);
-  }
-}
-
-inline constexpr int kPadRowsPerItem = 16;
-
-FANFOLD_WORK int pad_items_per_segment(const PlanView& plan) {
-  return ceil_div(plan.pad_multiple - 1, kPadRowsPerItem);
-}
-
-template <Mover W>
-FANFOLD_WORK void zero_padding(W& worker, const Context& context, int index) {
-  const PlanView& plan = context.call.plan;
-  const RowRange padding = plan.padding[index % plan.local_segments];
-  const std::int64_t first =
-      padding.begin + std::int64_t{index / plan.local_segments} * kPadRowsPerItem;
-  const auto count = least<std::int64_t>(padding.end - first, kPadRowsPerItem);
-  fill_output(worker, context.call, first, count, 0);
 }
 
 }  // namespace fanfold::protocol

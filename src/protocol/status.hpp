@@ -4,6 +4,8 @@
 #include <array>
 #include <cstdint>
 
+#include "fanfold/limits.hpp"
+
 namespace fanfold::protocol {
 
 enum class FaultKind : std::uint32_t {
@@ -17,8 +19,10 @@ enum class FaultKind : std::uint32_t {
   kBadId,
   /// Token `detail` of `peer` has more than kMaxTopK choices.
   kTooManyChoices,
-  /// `peer` needs `values[0]` rows and has room for `values[1]`.
+  /// `peer` needs `values[0]` rows and has room for `values[1]`; in one segment, if `detail`.
   kOverflow,
+  /// In a group that masks, the call cannot take the direct path.
+  kNotDirect,
   /// `peer` stopped. `values` has a bit for each rank that did not answer the roll call.
   kTimeout,
   kCancelled,
@@ -38,6 +42,8 @@ struct Status {
   std::uint32_t faulted;
   /// Set by the host to end all waits.
   std::uint32_t cancelled;
+  /// Set when the peer is masked for timing out, until the host has reported it.
+  std::array<std::uint32_t, kMaxRanks> timed_out;
   Fault fault;
   /// The row count of the last plan without a capacity.
   std::int64_t num_rows;

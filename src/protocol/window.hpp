@@ -1,4 +1,5 @@
-// The window: the only memory of a rank that its peers write. A Window comes first, then the ring.
+// The window: the only memory of a rank that its peers write. A Window comes first, then the areas
+// that areas.hpp lays out.
 #pragma once
 
 #include <array>
@@ -42,9 +43,24 @@ enum Field : int {
   kExpertsField,
   kPadMultipleField,
   kLayoutField,
+  kPlacementField,
   kPlanField,
+  kInvariantField,
+  kQuantisationField,
   kFirstFormatField,
-  kNumFields = kFirstFormatField + kMaxPayloads,
+  kRingPitchField = kFirstFormatField + kMaxPayloads,
+  kNumFields,
+};
+
+/// How a rank would move a call. Unless all say the same, the call goes through the ring.
+enum class Path : std::uint8_t {
+  kRing,
+  /// Choices or rows went out with the header.
+  kDirect,
+  /// Choices and rows both did.
+  kDirectFused,
+  /// Weights did, and the partials follow.
+  kDirectWeighted,
 };
 
 /// Every call sends every rank one, and uses no payload before it has read all of theirs.
@@ -58,6 +74,14 @@ struct alignas(16) Header {
   /// The sender's first token with a bad choice, or -1, and the value that makes it bad.
   std::int64_t bad_value;
   std::int32_t bad_token;
+  /// When planning, the room that the sender has, and whether it drops what does not fit.
+  std::int32_t capacity;
+  bool drops;
+  Path path;
+  /// On a direct path, the choices per token in what was sent.
+  std::uint8_t stride;
+  /// On a direct path, whether tokens lie in the receiver's inbox or in the sender's outbox.
+  bool pushed;
   bool bad_count;
   bool wants_values;
   bool lacks_values;
@@ -66,7 +90,6 @@ struct alignas(16) Header {
 /// A server's answer to the counts of a plan.
 struct Reply {
   std::int64_t rows_needed;
-  std::int32_t capacity;
   bool overflows;
 };
 
@@ -82,6 +105,10 @@ struct State {
   std::int32_t top_k;
   std::uint32_t failed;
   std::uint32_t teams_done;
+  /// Moves while this rank waits in a group that masks, to show that it is alive.
+  std::uint64_t heartbeat;
+  /// For each hop of a direct call. A team's first ticket also tells which team came first.
+  std::array<std::uint32_t, 2> hop_tickets;
   alignas(kLineBytes) std::uint32_t tickets;
   alignas(kLineBytes) std::array<std::uint32_t, kMaxSlots> parts_done;
 };
@@ -89,6 +116,8 @@ struct State {
 struct alignas(kLineBytes) Window {
   State state;
   PerRank<Window*> peers;
+  /// For each hop of a direct call: the first team has decided how the call goes on.
+  std::array<Signal, 2> decided;
 
   // Peers write all that follows.
 
@@ -99,6 +128,7 @@ struct alignas(kLineBytes) Window {
   /// Two copies, chosen by call number, since a rank can be one call ahead of a peer.
   std::array<PerRank<Header>, 2> headers;
   std::array<PerRank<Signal>, 2> headers_sent;
+  std::array<PerRank<Signal>, 2> partials_sent;
   /// The peer has stopped reading what this rank lent it.
   PerRank<Signal> returned;
 
@@ -109,15 +139,13 @@ struct alignas(kLineBytes) Window {
   std::array<std::int32_t, kMaxExperts> counts;
   /// Planning: the first row that this owner has in each segment of each server.
   std::array<std::int32_t, kMaxExperts> first_rows;
+  PerRank<Signal> counts_sent;
   PerRank<Reply> replies;
   PerRank<Signal> replies_sent;
 
-  FANFOLD_HD std::byte* ring() { return reinterpret_cast<std::byte*>(this + 1); }
-  FANFOLD_HD static constexpr std::int64_t ring_bytes(std::int64_t window_bytes) {
-    return window_bytes - static_cast<std::int64_t>(sizeof(Window));
+  [[nodiscard]] FANFOLD_HD std::byte* at(std::int64_t offset) {
+    return reinterpret_cast<std::byte*>(this) + offset;
   }
 };
-
-static_assert(Window::ring_bytes(kMinWindowBytes) >= 64 << 10);
 
 }  // namespace fanfold::protocol

@@ -30,8 +30,29 @@ struct ScaledTerm : Term {
   float* dot = nullptr;
 };
 
-/// Which side of a move is the ring, whose rows are soon read again.
-enum class Flow : std::uint8_t { kIntoRing, kOutOfRing };
+/// A term that may be left out. It still ends its run, which has at most kMaxSparseRun terms.
+struct SparseTerm : Term {
+  bool present = false;
+};
+
+FANFOLD_HD bool is_present(const Term& /*term*/) { return true; }
+FANFOLD_HD bool is_present(const SparseTerm& term) { return term.present; }
+
+inline constexpr int kMaxSparseRun = 32;
+
+/// Elements of one token to quantise, from the start of a block.
+struct Quantising {
+  const std::byte* from;
+  std::byte* elements;
+  std::byte* scales;
+  int count;
+  Quantisation format;
+  float global_scale;
+};
+
+/// Which side of a move is a window, whose rows are soon read again. A fold into one is a server's,
+/// so it leaves a run of one unweighted.
+enum class Flow : std::uint8_t { kIntoWindow, kOutOfWindow };
 
 /// A worker's own memory while it sorts the choices of a chunk.
 struct ListScratch {
@@ -57,6 +78,8 @@ concept Signaller = requires(W worker, Signal& signal, Status& status, std::uint
   { worker.match(0) } -> std::same_as<std::uint32_t>;
   { worker.from_lane(stamp, 0) } -> std::same_as<std::uint64_t>;
   worker.release();
+  /// Enough when the waiter is another team of the same rank.
+  worker.release_to_rank();
   worker.acquired();
   // These run in one lane.
   W::signal(signal, stamp);
@@ -69,13 +92,18 @@ concept Signaller = requires(W worker, Signal& signal, Status& status, std::uint
 /// A Signaller that moves rows. A move takes a count and a function from an index to a term.
 template <class W>
 concept Mover = Signaller<W> && requires(W worker, Term (*terms)(int), ScaledTerm (*scaled)(int),
-                                         std::byte* to, void (*use)(ListScratch&)) {
-  worker.fan_out(0, terms, 0, Flow::kIntoRing);
-  worker.fold(0, terms, 0, Flow::kIntoRing);
+                                         std::byte* to, void (*use)(ListScratch&), void (*use_words)(std::int32_t*)) {
+  worker.fan_out(0, terms, 0, Flow::kIntoWindow);
+  worker.fold(0, terms, 0, Flow::kIntoWindow);
   worker.scale(0, scaled, 0);
   worker.fill(to, std::int64_t{0}, std::uint8_t{0});
+  worker.quantise(Quantising{});
   worker.finish_moves();
   worker.with_scratch(use);
+  /// PlanView::scratch_words for the team. All of them call it together.
+  worker.with_team_scratch(use_words);
+  /// Says that this launch no longer waits for a peer.
+  worker.let_next_launch_start();
 };
 
 template <class W>
@@ -100,6 +128,19 @@ FANFOLD_WORK void for_each_in_team(W& worker, int team_size, int count, Action a
   for (int i = first; i < count; i += team_size * W::kLanes) action(i);
 }
 
+/// Has the team's first worker run `step`, and tells the whole team how it went.
+template <class W, class Step>
+FANFOLD_WORK bool lead(W& worker, Context& context, Step step) {
+  worker.sync_team();
+  if (worker.index_in_team() == 0) {
+    const bool proceeds = step();
+    worker.sync();
+    if (worker.lane() == 0) context.proceeds = proceeds;
+  }
+  worker.sync_team();
+  return context.proceeds;
+}
+
 /// The lowest index below `count` for which `test` holds, or -1.
 template <class W, class Test>
 FANFOLD_WORK int first_where(W& worker, int count, Test test) {
@@ -111,8 +152,8 @@ FANFOLD_WORK int first_where(W& worker, int count, Test test) {
   return -1;
 }
 
-template <class W>
-FANFOLD_WORK int largest(W& worker, int value) {
+template <class W, class T>
+FANFOLD_WORK T largest(W& worker, T value) {
   for (int step = 1; step < W::kLanes; step *= 2) {
     value = most(value, worker.from_lane(value, worker.lane() ^ step));
   }

@@ -1,5 +1,7 @@
 #include "runtime/faults.hpp"
 
+#include <array>
+#include <bit>
 #include <string>
 
 #include "fanfold/errors.hpp"
@@ -36,6 +38,12 @@ std::string describe_operation(std::uint64_t field) {
   }
 }
 
+std::string describe_quantisation(std::uint64_t field) {
+  const std::string name = std::array{"none", "fp8", "fp8-pow2", "fp8-ue8m0", "mxfp8", "nvfp4"}.at(field & 0xFF);
+  const auto global_scale = std::bit_cast<float>(static_cast<std::uint32_t>(field >> 32));
+  return field >> 32 == 0 ? name : concat(name, " with a global scale of ", global_scale);
+}
+
 std::string rejected(int rank) {
   return concat("rank ", rank, " refused a call that other ranks made; its own error has the cause");
 }
@@ -56,7 +64,20 @@ std::string describe_mismatch(const Fault& fault, int rank) {
     case protocol::kPadMultipleField:
       return differ("pad_multiple", number);
     case protocol::kLayoutField:
-      return differ("the layout", [](std::uint64_t by) { return by == 0 ? "expert" : "token"; });
+      return differ("the layout", [](std::uint64_t layout) {
+        return std::array{"expert", "token", "strided"}.at(layout);
+      });
+    case protocol::kPlacementField:
+      return differ("the placement", [](std::uint64_t print) {
+        return print == 0 ? "none" : concat("table ", std::hex, print);
+      });
+    case protocol::kInvariantField:
+      return differ("invariant", [](std::uint64_t set) { return set != 0 ? "true" : "false"; });
+    case protocol::kQuantisationField:
+      return differ("the quantisation", describe_quantisation);
+    case protocol::kRingPitchField:
+      return differ("top-k, which an invariant sum of very wide rows needs them to share",
+                    [](std::uint64_t bytes) { return concat("room for ", bytes, " bytes"); });
     case protocol::kPlanField:
       return differ("the plan", [](std::uint64_t call) { return concat("that of call ", call); });
     default:
@@ -104,11 +125,15 @@ void throw_fault(const Fault& fault, const Reporter& reporter) {
                                 kMaxTopK, " experts, which is the limit"));
     case FaultKind::kOverflow:
       throw CapacityError(concat(
-          "rank ", fault.peer, " needs ", fault.values[0], " rows but its capacity is ",
+          "rank ", fault.peer, " needs ", fault.values[0], fault.detail != 0 ? " rows for one expert" : " rows", " but its capacity is ",
           fault.values[1],
           fault.values[1] == kMaxRows
               ? ", which is the limit; send fewer tokens in one call"
               : "; raise it, drop what does not fit, or leave it out to get the rows needed"));
+    case FaultKind::kNotDirect:
+      throw MismatchError(
+          "in a group that masks, all ranks must use the same top-k and all or none pass weights, "
+          "and every rank's batch must fit the window");
     case FaultKind::kTimeout:
       throw PeerTimeout(describe_timeout(fault, reporter));
     case FaultKind::kCancelled:

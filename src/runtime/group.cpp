@@ -5,6 +5,7 @@
 #include "cpu/backend.hpp"
 #include "fanfold/errors.hpp"
 #include "runtime/checks.hpp"
+#include "runtime/plan_access.hpp"
 #include "runtime/rank.hpp"
 #include "runtime/text.hpp"
 
@@ -15,7 +16,6 @@
 namespace fanfold {
 namespace {
 
-using protocol::Operation;
 using Backends = std::vector<std::unique_ptr<protocol::Backend>>;
 
 Backends make_backends(int count, const GroupOptions& options) {
@@ -49,7 +49,8 @@ int choose_sms(const protocol::Backend& backend, const GroupOptions& options, in
 struct Introduction {
   std::int64_t window_bytes;
   std::int32_t sms;
-  std::int32_t on_gpu;
+  bool on_gpu;
+  bool masks;
 };
 
 }  // namespace
@@ -68,14 +69,14 @@ Group::Group(const Bootstrap& bootstrap, std::span<void* const> windows,
 
   Backends backends = make_backends(1, options);
   const Introduction mine{options.window_bytes, choose_sms(*backends[0], options, num_ranks, 1),
-                          options.gpu ? 1 : 0};
-  Membership membership{bootstrap.rank, num_ranks, mine.sms, 0, nullptr};
+                          options.gpu.has_value(), options.mask != nullptr};
+  Membership membership{bootstrap.rank, num_ranks, mine.sms, {options.gpu.has_value(), 0, 0}, nullptr};
   for (int peer = 0; const Introduction& theirs : bootstrap.gather(mine)) {
-    if (theirs.window_bytes != mine.window_bytes || theirs.on_gpu != mine.on_gpu) {
+    if (theirs.window_bytes != mine.window_bytes || theirs.on_gpu != mine.on_gpu || theirs.masks != mine.masks) {
       throw MismatchError(concat("ranks ", bootstrap.rank, " and ", peer,
-                                 " disagree on the kind of device or on window_bytes"));
+                                 " disagree on the kind of device, on masking or on window_bytes"));
     }
-    membership.max_sms = std::max(membership.max_sms, theirs.sms);
+    membership.load.sms = membership.load.busy_sms = std::max(membership.load.sms, theirs.sms);
     ++peer;
   }
   rank_ = std::make_unique<Rank>(std::move(backends[0]), membership, windows, options);
@@ -96,9 +97,12 @@ std::vector<Group> Group::local(int num_ranks, const GroupOptions& options) {
   std::vector<Group> groups;
   groups.reserve(num_ranks);
   for (int rank = 0; rank < num_ranks; ++rank) {
-    const Membership membership{rank, num_ranks, sms, sms, memory};
-    groups.push_back(
-        Group(std::make_unique<Rank>(std::move(backends[rank]), membership, windows, options)));
+    const Membership membership{rank, num_ranks, sms, {options.gpu.has_value(), sms, sms * num_ranks}, memory};
+    GroupOptions own = options;
+    const std::ptrdiff_t row = std::ptrdiff_t{rank} * num_ranks;
+    if (own.mask != nullptr) own.mask += row;
+    if (own.waited_ns != nullptr) own.waited_ns += row;
+    groups.push_back(Group(std::make_unique<Rank>(std::move(backends[rank]), membership, windows, own)));
   }
   return groups;
 }
@@ -116,32 +120,55 @@ int Group::rank() const { return rank_->membership().rank; }
 int Group::num_ranks() const { return rank_->membership().num_ranks; }
 int Group::sms() const { return rank_->membership().sms; }
 
-std::int64_t Group::plan_bytes(const Routing& routing, Layout layout) const {
-  check_routing(routing, num_ranks());
-  return protocol::lay_out_plan(routing, {.layout = layout}, num_ranks(), nullptr).num_bytes;
+std::int64_t Group::plan_bytes(const Routing& routing, const PlanOptions& options) const {
+  const Plan plan = rank_->describe(routing, options, nullptr);
+  return protocol::lay_out_plan(PlanAccess::shape(plan), nullptr).num_bytes;
 }
 
 Plan Group::plan(const Routing& routing, const PlanOptions& options, void* storage, Stream stream,
-                 std::span<const RowFormat> formats) {
-  return rank_->plan(routing, options, storage, stream, formats);
+                 const Dispatch& next) {
+  return rank_->plan(routing, options, storage, Exchange::of(next), false, stream);
 }
 
-void Group::dispatch(const Plan& plan, std::span<const Payload> payloads, Stream stream,
-                     const Values& values) {
-  rank_->exchange(plan, {.operation = Operation::kFanOut, .payloads = payloads, .values = values},
-                  stream);
+Plan Group::adopt(const Routing& routing, const PlanOptions& options, void* storage) const {
+  require(options.capacity.has_value(), "only a plan with a capacity can be adopted");
+  return rank_->describe(routing, options, storage);
 }
 
-void Group::combine(const Plan& plan, const Payload& payload, const float* weights, Stream stream,
-                    const Values& values) {
-  rank_->exchange(plan, {Operation::kFold, {&payload, 1}, weights, values}, stream);
+void Group::dispatch(const Plan& plan, const Dispatch& dispatch, Stream stream) {
+  rank_->exchange(plan, Exchange::of(dispatch), stream);
+}
+
+Plan Group::dispatch(const Routing& routing, const PlanOptions& options, void* storage,
+                     const Dispatch& dispatch, Stream stream) {
+  return rank_->plan(routing, options, storage, Exchange::of(dispatch), true, stream);
+}
+
+void Group::combine(const Plan& plan, const Combine& combine, Stream stream) {
+  rank_->exchange(plan, Exchange::of(combine), stream);
 }
 
 void Group::combine_backward(const Plan& plan, const Payload& gradient, const void* rows,
                              const Values& weights, Stream stream) {
-  rank_->exchange(plan, {Operation::kScale, {&gradient, 1}, nullptr, weights, rows}, stream);
+  const Exchange exchange{.operation = protocol::Operation::kScale,
+                          .payloads = {&gradient, 1},
+                          .values = weights,
+                          .forward_rows = rows};
+  rank_->exchange(plan, exchange, stream);
 }
 
+std::vector<int> Group::take_timeouts() {
+  std::vector<int> ranks;
+  for (int peer = 0; peer < num_ranks(); ++peer) {
+    const protocol::SystemAtomic<std::uint32_t> timed_out(rank_->backend().status().timed_out.at(peer));
+    if (timed_out.load() == 0) continue;
+    timed_out.store(0);
+    ranks.push_back(peer);
+  }
+  return ranks;
+}
+
+void Group::receive(Stream stream) { rank_->receive(stream); }
 void Group::reject(Stream stream) { rank_->reject(stream); }
 void Group::check(Stream stream) { rank_->check(stream); }
 

@@ -1,26 +1,14 @@
-// One rank's end of a group: it turns checked calls into launches.
+// One rank's end of a group: it admits calls, runs their launches in order, and throws their faults.
 #pragma once
 
 #include <memory>
 #include <mutex>
 #include <span>
 
-#include "fanfold/group.hpp"
 #include "protocol/backend.hpp"
-#include "runtime/registry.hpp"
-#include "runtime/tuning.hpp"
+#include "runtime/launcher.hpp"
 
 namespace fanfold {
-
-struct Membership {
-  int rank;
-  int num_ranks;
-  int sms;
-  /// The most that any rank has.
-  int max_sms;
-  /// The windows, if this process made them all.
-  std::shared_ptr<void> local_windows;
-};
 
 class Rank {
  public:
@@ -30,35 +18,26 @@ class Rank {
 
   [[nodiscard]] const Membership& membership() const { return membership_; }
   [[nodiscard]] protocol::Backend& backend() const { return *backend_; }
-  [[nodiscard]] Registry& registry() { return registry_; }
+  [[nodiscard]] Registry& registry() { return launcher_.registry(); }
 
-  Plan plan(const Routing& routing, const PlanOptions& options, void* storage, Stream stream,
-            std::span<const RowFormat> formats);
-
-  /// A call that moves rows.
-  struct Exchange {
-    protocol::Operation operation;
-    std::span<const Payload> payloads;
-    const float* weights = nullptr;
-    Values values = {};
-    const void* forward_rows = nullptr;
-  };
+  /// The plan of these arguments, whether or not it has been made.
+  [[nodiscard]] Plan describe(const Routing& routing, const PlanOptions& options, void* storage) const;
+  /// Plans, and then makes the exchange if `exchanges`; otherwise ranks only compare it.
+  Plan plan(const Routing& routing, const PlanOptions& options, void* storage,
+            const Exchange& exchange, bool exchanges, Stream stream);
   void exchange(const Plan& plan, const Exchange& exchange, Stream stream);
 
+  void receive(Stream stream);
   void reject(Stream stream);
   void check(Stream stream);
   void close(Stream stream);
 
-  static protocol::PlanView view_of(const Plan& plan);
-
  private:
-  /// Throws if the group has ended, and counts the call as rejected if `checks` throws.
-  template <class Checks>
-  void admit(Stream stream, Checks checks);
-  void check_exchange(const Plan& plan, const Exchange& exchange) const;
-  [[nodiscard]] protocol::Launch new_launch(protocol::Operation operation) const;
-  [[nodiscard]] protocol::Launch describe(const Plan& plan, const Exchange& exchange) const;
-  void run(protocol::Launch& launch, Stream stream);
+  /// Has `prepare` fill `launches_`, and runs them. If it throws, the call counts as refused.
+  template <class Prepare>
+  void make_call(bool defers, Stream stream, Prepare prepare);
+  void run(Stream stream);
+  void run_deferred(Stream stream);
   void run_rejection(Stream stream);
   void wait(Stream stream);
   void throw_if_failed();
@@ -67,13 +46,14 @@ class Rank {
   // Declared before the back end, which waits for its launches as it goes.
   Membership membership_;
   std::unique_ptr<protocol::Backend> backend_;
-  protocol::Window* window_;
-  GroupOptions options_;
-  Registry registry_;
+  Launcher launcher_;
+  double timeout_seconds_;
   std::uint64_t id_;
   /// Calls from several threads take turns.
   std::mutex mutex_;
-  std::uint64_t launches_ = 0;
+  /// Between calls, what is left of a deferred one.
+  Launches launches_;
+  std::uint64_t num_launches_ = 0;
   bool has_thrown_ = false;
   bool is_closed_ = false;
 };

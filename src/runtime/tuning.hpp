@@ -11,23 +11,41 @@
 namespace fanfold {
 
 inline constexpr int kPlanningWarps = 32;
+inline constexpr int kDirectWarps = 16;
+/// The direct path has no pipeline, so beyond this many bytes the ring is quicker.
+inline constexpr std::int64_t kDirectTokenBytes = 9 << 18;
+inline constexpr std::int64_t kDirectPartialBytes = 16 << 20;
 
 struct Tuning {
   /// Per SM. The back end divides shared memory among them, and uses fewer if it is short.
   int warps;
   protocol::Cutting cutting;
-  int experiment;
 };
 
-/// `max_sms` is the most that any rank of the group has, so all ranks get the same answer.
-inline Tuning tuning_for(bool on_gpu, protocol::Operation operation, int max_sms) {
-  Tuning tuning{1, {0, 8, 4, 16, 256 << 10, 1}, 0};
-  if (on_gpu && operation == protocol::Operation::kFanOut) {
-    tuning = {16, {0, 8, 8, 16, 256 << 10, 2}, 0};
-  } else if (on_gpu) {
-    tuning = {32, {0, 6, 8, 16, 256 << 10, 1}, 0};
-  }
-  tuning.cutting.workers = tuning.warps * max_sms;
+struct Load {
+  bool on_gpu;
+  /// The most that any rank has.
+  int sms;
+  /// Those of all ranks on this device.
+  int busy_sms;
+};
+
+/// Depends only on what ranks share. The entries come from benchmarks/sweep on an H100.
+inline Tuning tuning_for(const Load& load, protocol::Operation operation) {
+  // This many SMs at their own limit use up the memory's bandwidth.
+  constexpr int kMemoryBoundSms = 48;
+  // workers, slack, least and most slots, item bytes plain and lent, part split
+  constexpr Tuning kCpu{1, {0, 8, 4, 16, 256 << 10, 256 << 10, 1}};
+  // SM-bound: large items make signals rare, and sums need many warps to hide their latency.
+  constexpr Tuning kCopying{16, {0, 8, 8, 16, 256 << 10, 256 << 10, 2}};
+  constexpr Tuning kSumming{28, {0, 4, 6, 16, 384 << 10, 384 << 10, 1}};
+  // Memory-bound: few workers and small items keep the ring in L2.
+  constexpr Tuning kMemoryBound{8, {0, 4, 8, 16, 32 << 10, 64 << 10, 1}};
+
+  Tuning tuning = operation == protocol::Operation::kFanOut ? kCopying : kSumming;
+  if (load.busy_sms > kMemoryBoundSms) tuning = kMemoryBound;
+  if (!load.on_gpu) tuning = kCpu;
+  tuning.cutting.workers = tuning.warps * load.sms;
   return tuning;
 }
 

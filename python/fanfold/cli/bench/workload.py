@@ -68,8 +68,9 @@ class Workload:
         }
         return calls[name]
 
-    def _plan_alone(self) -> fanfold.Plan:
-        return self._group._endpoint.plan(self.ids, self.plan.num_experts, self.plan._options, ())
+    def _plan_alone(self) -> None:
+        endpoint = self._group._endpoint
+        endpoint.make_plan(endpoint.new_plan(self.plan._spec, self.ids, None), ())
 
     def _plan_and_dispatch(
         self, x: tuple[torch.Tensor, ...]

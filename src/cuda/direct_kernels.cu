@@ -1,0 +1,30 @@
+#include "cuda/entry.cuh"
+#include "cuda/worker.cuh"
+#include "protocol/direct.hpp"
+
+namespace fanfold::gpu {
+namespace {
+
+using protocol::Operation;
+
+template <Operation kOperation, class T>
+__global__ void __launch_bounds__(kMaxDirectWarps* kWarpLanes, 1)
+    direct(const __grid_constant__ protocol::Launch own, const __grid_constant__ Crowd crowd) {
+  __shared__ protocol::Context context;
+  __shared__ std::uint64_t barriers[kMaxDirectWarps];
+  const protocol::Launch& launch = enter(context, own, crowd);
+  Worker<T> worker(context.call, barriers);
+  // The launch may have begun while the kernel before it was running.
+  if constexpr (kHasBulkCopies) cudaGridDependencySynchronize();
+  if (static_cast<int>(blockIdx.x) >= context.call.num_teams) return;
+  protocol::run_direct<kOperation>(worker, context, launch, blockIdx.x);
+}
+
+}  // namespace
+
+const void* direct_kernel(Operation operation, DType dtype) {
+  if (operation != Operation::kFold) return address(direct<Operation::kFanOut, float>);
+  return kernel_summing(dtype, []<class T>(T) { return direct<Operation::kFold, T>; });
+}
+
+}  // namespace fanfold::gpu

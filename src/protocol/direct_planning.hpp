@@ -1,0 +1,128 @@
+// Planning a small batch in one hop. Each owner sends every rank all its counts and choices, so
+// every rank can lay out every server's rows by itself.
+#pragma once
+
+#include <cstdint>
+
+#include "protocol/cells.hpp"
+#include "protocol/planning.hpp"
+
+namespace fanfold::protocol {
+
+/// What `sender` has left for this rank in this call.
+FANFOLD_WORK Mailbox mail_from(const Context& context, int sender) {
+  return context.call.areas.mailbox(context.call.window, context.number, sender);
+}
+
+FANFOLD_WORK Mailbox mail_to(const Context& context, int peer) {
+  return context.call.areas.mailbox(context.windows[peer], context.number, context.call.rank);
+}
+
+template <class Write>
+FANFOLD_WORK void mail_all(const Context& context, Write write) {
+  for (int peer = 0; peer < context.call.num_ranks; ++peer) {
+    if (!context.masked[peer]) write(mail_to(context, peer));
+  }
+}
+
+/// Mails the value or weight of each choice that the plan has recorded.
+FANFOLD_WORK void mail_value(const Context& context, int token, int k) {
+  const Call& call = context.call;
+  if (call.choice_values == nullptr || call.plan.choice(token, k) == kNoChoice) return;
+  const float value = call.choice_values[token * call.plan.num_columns + call.plan.column(token, k)];
+  mail_all(context, [&](Mailbox mail) { mail.values[token * call.plan.stride + k] = value; });
+}
+
+/// Run by a whole team.
+template <Mover W>
+FANFOLD_WORK void mail_routing(W& worker, const Context& context, std::int32_t* scratch) {
+  const PlanView& plan = context.call.plan;
+  const Stretch stretch = count_tile(worker, context, 0, scratch, [&](int key, int total) {
+    plan.tile_start(0, key) = 0;
+    plan.share_out(key, total, [&](int segment, int count) {
+      mail_all(context, [&](Mailbox mail) { mail.counts[segment] = count; });
+    });
+  });
+  const auto mail_choice = [&](int token, int k, std::uint32_t packed) {
+    if (packed != kNoChoice) packed = plan.in_segment(Place::of(packed)).packed();
+    mail_all(context, [&](Mailbox mail) { mail.choices[token * plan.stride + k] = packed; });
+    mail_value(context, token, k);
+  };
+  number_tile(worker, context, stretch, mail_choice);
+  // A map's lists can be shorter than the stride.
+  const int unused = plan.stride - stretch.top_k;
+  for (int i = worker.lane(); i < stretch.num_tokens * unused; i += W::kLanes) {
+    mail_choice(stretch.first_token + i / unused, stretch.top_k + i % unused, kNoChoice);
+  }
+}
+
+/// Run by the first team once the headers have met. A worker lays out each server.
+template <Mover W>
+FANFOLD_WORK void lay_out_all_servers(W& worker, const Context& context) {
+  const Call& call = context.call;
+  const PlanView& plan = call.plan;
+  if (worker.index_in_team() == call.team_size - 1) summarise(worker, context, true);
+  for (int server = worker.index_in_team(); server < call.num_ranks; server += call.team_size) {
+    std::int32_t* first_rows = plan.first_rows + server * plan.local_segments;
+    if (context.masked[server]) {
+      for (int i = worker.lane(); i < plan.local_segments; i += W::kLanes) first_rows[i] = 0;
+      continue;
+    }
+    const std::int32_t* counts = mail_from(context, 0).counts + server * plan.local_segments;
+    const std::ptrdiff_t pitch = mail_from(context, 1).counts - mail_from(context, 0).counts;
+    const Reply reply = lay_out_segments(
+        worker, context, server,
+        [&](int segment, int owner) { return context.masked[owner] ? 0 : counts[owner * pitch + segment]; },
+        [&](int segment, int owner, std::int32_t row) {
+          if (owner == call.rank) first_rows[segment] = row;
+          if (server == call.rank) plan.owners_rows[segment * call.num_ranks + owner] = row;
+        });
+    if (worker.lane() != 0) continue;
+    if (server == call.rank && call.reports_rows) call.status->num_rows = reply.rows_needed;
+    if (reply.overflows) report_overflow(context, server, reply);
+  }
+}
+
+/// Run by the first team when some rank's batch is not small: it joins that rank's planning.
+template <Mover W>
+FANFOLD_WORK bool plan_in_two_hops(W& worker, Context& context, std::int32_t* scratch) {
+  const Call& call = context.call;
+  for_each_in_team(worker, call.team_size, call.plan.num_segments, [&](int segment) {
+    send_count(context, segment, mail_from(context, call.rank).counts[segment]);
+  });
+  return lead(worker, context, [&] {
+    tell_peers(worker, context, [](Window& peer) -> auto& { return peer.counts_sent; });
+    return await_peers(worker, context, call.window->counts_sent);
+  }) && agree_on_rows(worker, context, scratch);
+}
+
+/// Copies into the plan what later direct calls need, before the mailboxes are used again.
+template <Mover W>
+FANFOLD_WORK void keep_choices(W& worker, const Context& context, Dealer& dealer) {
+  const PlanView& plan = context.call.plan;
+  deal_words(worker, dealer, plan.num_tokens * plan.stride, [&](int i) {
+    const int server = plan.route(i / plan.stride, i % plan.stride).rank;
+    plan.servers[i] = server < 0 ? kNoServer : static_cast<std::uint8_t>(server);
+  });
+  const int each = plan.summary->max_tokens * plan.stride;
+  deal_words(worker, dealer, context.call.num_ranks * each, [&](int i) {
+    const int owner = i / each;
+    if (i % each >= context.num_tokens[owner] * plan.stride) return;
+    plan.owners_choices[owner * plan.direct_choices + i % each] = mail_from(context, owner).choices[i % each];
+  });
+}
+
+/// The row on this rank of choice `index` of `owner`, or -1.
+FANFOLD_WORK int local_row(const Context& context, int owner, int index) {
+  const Call& call = context.call;
+  const PlanView& plan = call.plan;
+  const std::uint32_t packed = call.plans ? mail_from(context, owner).choices[index]
+                                          : plan.owners_choices[owner * plan.direct_choices + index];
+  const Place place = Place::of(packed);
+  const auto segment = static_cast<int>(place.group) - call.rank * plan.local_segments;
+  if (packed == kNoChoice || segment < 0 || segment >= plan.local_segments) return -1;
+  const std::int64_t row = std::int64_t{plan.owners_rows[segment * call.num_ranks + owner]} + place.number;
+  return row < plan.limit(call.header.capacity, segment) ? static_cast<int>(row) : -1;
+}
+
+}  // namespace fanfold::protocol

@@ -1,0 +1,107 @@
+// Writing a server's output other than by whole rows: scattered scales, padding and poison.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "protocol/worker.hpp"
+
+namespace fanfold::protocol {
+
+inline constexpr int kTileRows = 128;
+
+/// Words in a row of an output that is not in WordLayout::kRows.
+FANFOLD_HD int row_words(const Columns& columns) { return columns.num_bytes / 4; }
+
+FANFOLD_WORK std::uint32_t& word_at(const Call& call, const Columns& columns, int row, int word) {
+  auto* words = reinterpret_cast<std::uint32_t*>(columns.to);
+  if (columns.layout == WordLayout::kColumns) {
+    const std::int64_t column = std::int64_t{row / call.column_rows} * row_words(columns) + word;
+    return words[column * call.column_rows + row % call.column_rows];
+  }
+  const std::int64_t tile = std::int64_t{row / kTileRows} * row_words(columns) + word;
+  return words[tile * kTileRows + row % 32 * 4 + row % kTileRows / 32];
+}
+
+/// A row's source, or a negative row for none.
+struct Source {
+  const std::byte* from;
+  int row;
+};
+
+/// Copies `count` rows into an output whose words are not side by side.
+template <Mover W, class SourceAt>
+FANFOLD_WORK void scatter(W& worker, const Call& call, const Columns& columns, int count,
+                          SourceAt source_at) {
+  struct Word {
+    std::uint32_t value;
+    int row;
+  };
+  const int words = row_words(columns);
+  const auto load = [&](int i) {
+    const Source source = source_at(i / words);
+    return Word{source.row < 0 ? 0 : reinterpret_cast<const std::uint32_t*>(source.from)[i % words],
+                source.row};
+  };
+  for_each_loaded(worker, count * words, load, [&](int i, Word word) {
+    if (i < count * words && word.row >= 0) word_at(call, columns, word.row, i % words) = word.value;
+  });
+}
+
+/// Sets every byte of `count` output rows from `first` on, in all payloads and values.
+template <Mover W>
+FANFOLD_WORK void fill_output(W& worker, const Call& call, std::int64_t first, std::int64_t count,
+                              std::uint8_t byte) {
+  if (count <= 0) return;
+  for (int p = 0; p < call.num_payloads; ++p) {
+    const Columns& columns = call.payloads[p];
+    if (columns.layout != WordLayout::kRows) {
+      for (std::int64_t i = worker.lane(); i < count * row_words(columns); i += W::kLanes) {
+        word_at(call, columns, static_cast<int>(first + i % count), static_cast<int>(i / count)) =
+            byte * 0x01010101U;
+      }
+      continue;
+    }
+    const std::int64_t together = columns.num_bytes == columns.to_pitch ? count : 1;
+    for (std::int64_t row = first; row < first + count; row += together) {
+      worker.fill(columns.to + row * columns.to_pitch, together * columns.num_bytes, byte);
+    }
+  }
+  if (call.delivered_values != nullptr) {
+    worker.fill(reinterpret_cast<std::byte*>(call.delivered_values + first), count * 4, byte);
+  }
+}
+
+/// The zeroing of all padding, in items of `rows` rows.
+struct PaddingItems {
+  int rows;
+
+  [[nodiscard]] FANFOLD_WORK int per_segment(const PlanView& plan) const {
+    return ceil_div(plan.pad_multiple - 1, rows);
+  }
+  [[nodiscard]] FANFOLD_WORK int count(const PlanView& plan) const {
+    return plan.local_segments * per_segment(plan);
+  }
+  template <Mover W>
+  FANFOLD_WORK void zero(W& worker, const Call& call, int index) const {
+    const RowRange padding = call.plan.padding[index / per_segment(call.plan)];
+    const std::int64_t first = padding.begin + std::int64_t{index % per_segment(call.plan)} * rows;
+    fill_output(worker, call, first, least<std::int64_t>(padding.end - first, rows), 0);
+  }
+};
+
+/// Bytes of all ones are NaN in every float type that has one, so no failure passes for a result.
+template <Operation kOperation, Mover W>
+FANFOLD_WORK void poison_output(W& worker, const Call& call) {
+  constexpr std::uint8_t kNan = 0xFF;
+  const std::int64_t rows = kOperation == Operation::kFold ? call.plan.num_tokens : call.num_rows;
+  const auto each = ceil_div<std::int64_t>(rows, call.team_size);
+  const std::int64_t first = each * worker.index_in_team();
+  fill_output(worker, call, first, least(each, rows - first), kNan);
+  if (call.returned_values != nullptr && worker.index_in_team() == 0) {
+    worker.fill(reinterpret_cast<std::byte*>(call.returned_values),
+                std::int64_t{call.plan.num_tokens} * call.plan.num_columns * 4, kNan);
+  }
+}
+
+}  // namespace fanfold::protocol

@@ -1,0 +1,52 @@
+// Turns checked calls into launches, and chooses their path.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "fanfold/group.hpp"
+#include "runtime/exchange.hpp"
+#include "runtime/registry.hpp"
+#include "runtime/tuning.hpp"
+
+namespace fanfold {
+
+struct Membership {
+  int rank;
+  int num_ranks;
+  int sms;
+  Load load;
+  /// The windows, if this process made them all.
+  std::shared_ptr<void> local_windows;
+};
+
+using Launches = std::vector<protocol::Launch>;
+
+/// Its methods throw std::invalid_argument for a call that no path can take.
+class Launcher {
+ public:
+  Launcher(const Membership& membership, const GroupOptions& options, protocol::Window* window,
+           protocol::Status& status);
+
+  [[nodiscard]] Registry& registry() { return registry_; }
+  [[nodiscard]] protocol::PlanShape shape_of(const Routing& routing, const PlanOptions& options) const;
+
+  void add_rejection(Launches& launches) const;
+  /// `next` is the exchange that will follow, which ranks compare now.
+  void add_planning(Launches& launches, const Plan& plan, const Exchange& next) const;
+  /// If `launches` holds the planning, the two become one launch where they can.
+  void add_exchange(Launches& launches, const Plan& plan, const Exchange& exchange) const;
+
+ private:
+  [[nodiscard]] protocol::Launch& add(Launches& launches, protocol::Operation operation,
+                                      const Plan& plan, const Exchange& exchange) const;
+  void describe_rows(protocol::Call& call, const Plan& plan, const Exchange& exchange) const;
+  void choose_path(protocol::Call& call, const Exchange& exchange) const;
+
+  protocol::Call common_{};
+  Load load_;
+  const Overrides* overrides_;
+  Registry registry_;
+};
+
+}  // namespace fanfold

@@ -1,0 +1,34 @@
+// The inside of a Plan.
+#pragma once
+
+#include "fanfold/plan.hpp"
+#include "protocol/plan_view.hpp"
+
+namespace fanfold {
+
+struct PlanAccess {
+  static Plan make(std::uint64_t group_id, const protocol::PlanShape& shape, void* storage) {
+    Plan plan;
+    plan.group_id_ = group_id;
+    plan.routing_ = shape.routing;
+    plan.options_ = shape.options;
+    plan.rank_ = shape.rank;
+    plan.num_ranks_ = shape.num_ranks;
+    plan.direct_choices_ = shape.direct_choices;
+    plan.storage_ = storage;
+    const bool is_strided = shape.options.layout == Layout::kStrided;
+    plan.num_rows_ = shape.options.capacity.value_or(0) * (is_strided ? view(plan).local_segments : 1);
+    return plan;
+  }
+
+  static protocol::PlanShape shape(const Plan& plan) {
+    return {plan.routing_, plan.options_, plan.rank_, plan.num_ranks_, plan.direct_choices_};
+  }
+  static protocol::PlanView view(const Plan& plan) {
+    return protocol::lay_out_plan(shape(plan), plan.storage_).view;
+  }
+  static std::uint64_t group_id(const Plan& plan) { return plan.group_id_; }
+  static void set_rows(Plan& plan, std::int64_t num_rows) { plan.num_rows_ = num_rows; }
+};
+
+}  // namespace fanfold
