@@ -78,7 +78,9 @@ void Meeting::launch(const Device& device, std::span<protocol::Launch> launches,
   std::unique_lock lock(mutex_);
   seat.shapes = std::move(shapes);
   seat.stream = stream;
-  const std::uint64_t calls = ++seat.calls;
+  const std::uint64_t calls = seat.waits_at = seat.calls + 1;
+  // A launch that plans and moves rows keeps step with two of another rank's.
+  seat.calls += launches.size() + (call.plans && call.num_payloads > 0 ? 1 : 0);
   const auto can_go = [&] { return seat.shapes.empty() || all_have_made(calls); };
   bool overdue = false;
   for (bool stop = false; !stop && !changed_.wait_for(lock, kPollInterval, can_go);) {
@@ -94,7 +96,7 @@ std::vector<std::vector<int>> Meeting::form_parties(std::uint64_t calls) const {
   std::vector<std::vector<int>> parties;
   for (int rank = 0; rank < static_cast<int>(seats_.size()); ++rank) {
     const Seat& seat = seats_[rank];
-    if (seat.shapes.empty() || seat.calls != calls) continue;
+    if (seat.shapes.empty() || seat.waits_at != calls) continue;
     const auto party = std::ranges::find_if(
         parties, [&](const auto& ranks) { return seats_[ranks.front()].shapes == seat.shapes; });
     (party == parties.end() ? parties.emplace_back() : *party).push_back(rank);
@@ -116,7 +118,7 @@ void Meeting::launch_party(std::span<const int> ranks, std::size_t index, bool o
 void Meeting::launch_waiting(std::uint64_t calls, bool overdue) {
   const std::vector<std::vector<int>> parties = form_parties(calls);
   const auto for_each_party = [&](auto action) {
-    for (std::size_t i = 0; i < parties.size(); ++i) action(parties[i], tracks_.at(i % tracks_.size()));
+    for (std::size_t i = 0; i < parties.size(); ++i) action(parties[i], tracks_.at((next_track_ + i) % tracks_.size()));
   };
   // In this order nothing that waits for a kernel is queued ahead of one that the kernel needs.
   for_each_party([&](const auto& ranks, const Track& track) {
@@ -134,6 +136,8 @@ void Meeting::launch_waiting(std::uint64_t calls, bool overdue) {
       seats_[rank].shapes.clear();
     }
   });
+  // A kernel may be waiting for the next meeting's, which must not queue behind it.
+  next_track_ += parties.size();
   changed_.notify_all();
 }
 

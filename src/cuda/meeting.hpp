@@ -39,6 +39,7 @@ class Meeting {
  private:
   struct Seat {
     std::uint64_t calls = 0;
+    std::uint64_t waits_at = 0;
     bool left = false;
     /// Empty unless the rank is waiting.
     std::vector<BlockShape> shapes;
@@ -62,6 +63,7 @@ class Meeting {
   std::condition_variable changed_;
   std::vector<Seat> seats_;
   std::array<Track, 4> tracks_;
+  std::size_t next_track_ = 0;
   int num_threads_ = 0;
   std::shared_ptr<void> launches_;
 };
