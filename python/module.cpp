@@ -1,6 +1,7 @@
 // The C++ interface for the Python package, on addresses. Tensors stay on the Python side.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
@@ -233,8 +234,8 @@ void bind_calls(nb::class_<Member>& member) {
     });
   });
   member.def("combine", [](const Member& self, const Plan& plan, const PayloadTuple& payload,
-                           Address weights, Address from, Address to, Address addend,
-                           Address second_addend, bool invariant, bool defer, Address stream) {
+                           const std::array<Address, 5>& addresses, bool invariant, bool defer, Address stream) {
+    const auto [weights, from, to, addend, second_addend] = addresses;
     const Combine combine{to_payload(payload), pointer<float>(weights), to_values(from, to),
                           {pointer(addend), pointer(second_addend)}, invariant, defer};
     self.call([&](Group& group) { group.combine(plan, combine, pointer<CUstream_st>(stream)); });

@@ -15,6 +15,11 @@ def random_rows(count, width, dtype, seed):
     return torch.randn(count, width, generator=generator).to(dtype)
 
 
+def copy_all(targets, sources):
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
 @dataclass
 class Case:
     tokens: tuple

@@ -69,14 +69,14 @@ def layouts(routings, num_experts, pad_multiple=1, capacity=None, kind="expert",
     return result
 
 
-def as_bytes(array):
-    return array.detach().cpu().contiguous().view(-1).view(torch.uint8)
+def row_bytes(array):
+    return array.detach().cpu().clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
 def assert_same_bits(actual, expected):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     if actual.numel():
-        assert torch.equal(as_bytes(actual), as_bytes(expected))
+        assert torch.equal(row_bytes(actual.reshape(-1)), row_bytes(expected.reshape(-1)))
 
 
 def dispatch(tokens, layout):

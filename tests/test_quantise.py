@@ -30,7 +30,7 @@ def scale_bytes(rows, scale_layout, count, width):
     """[rows, bytes], whatever the layout. Padding within a row must be zero."""
     scales = rows.scales.cpu()
     if scale_layout != "swizzled":
-        scales = scales.contiguous().view(torch.uint8)
+        scales = reference.row_bytes(scales)
     else:
         *experts, padded_rows, padded_width = scales.shape
         assert (padded_rows % 128, padded_width % 4) == (0, 0)
@@ -107,7 +107,7 @@ def test_scales_that_the_caller_made_can_lie_in_columns(world):
 
 @pytest.mark.parametrize(
     ("name", "scale_layout", "error"),
-    [("fp8", "columns", 0.04), ("fp8-ue8m0", "rows", 0.04), ("mxfp8", "swizzled", 0.04), ("nvfp4", "swizzled", 0.13)],
+    [("fp8", "columns", 0.04), ("fp8-ue8m0", "columns", 0.04), ("mxfp8", "swizzled", 0.04), ("nvfp4", "swizzled", 0.13)],
 )
 def test_rows_decode_and_gradients_pass_straight_through(world, name, scale_layout, error):
     case = Case((20, 11), 272, routing_kind="distinct")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fanfold
-from cases import Case
+from cases import Case, copy_all
 from worlds import TIMEOUT, in_processes, to_host
 
 pytestmark = pytest.mark.gpu
@@ -24,8 +24,7 @@ class Replayable:
         return case.x[rank], case.routings[rank], case.expert_output(rank), case.numbers[rank]
 
     def load(self, case):
-        for target, array in zip(self.inputs, self._inputs(case), strict=True):
-            target.copy_(array)
+        copy_all(self.inputs, self._inputs(case))
 
     def __call__(self):
         x, ids, out, weights = self.inputs
@@ -136,8 +135,7 @@ def test_calls_follow_all_earlier_work_on_their_stream():
     def body(group):
         trip, fresh = Replayable(group, stale), Replayable(group, case)
         torch.cuda._sleep(BUSY_CYCLES)
-        for target, array in zip(trip.inputs, fresh.inputs, strict=True):
-            target.copy_(array)
+        copy_all(trip.inputs, fresh.inputs)
         trip()
         return trip.results
 

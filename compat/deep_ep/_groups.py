@@ -9,6 +9,9 @@ import torch.distributed as dist
 
 import fanfold
 
+TOKEN_BITS = 24
+_READY_SOURCES = 1 << 15
+
 
 class Groups:
     """A buffer is not told its device, so it has a group for each kind that its tensors are on."""
@@ -16,15 +19,30 @@ class Groups:
     def __init__(self, ranks: dist.ProcessGroup | fanfold.Group, **options: Any) -> None:
         self._ranks, self._options = ranks, options
         self._groups: dict[str, fanfold.Group] = {}
+        self._sources: dict[str, torch.Tensor] = {}
         if isinstance(ranks, fanfold.Group):
             self.rank, self.size = ranks.rank, ranks.num_ranks
             self._groups = {"cpu": ranks, "cuda": ranks}
-            return
-        self.rank, self.size = ranks.rank(), ranks.size()
-        # Now, so that a CUDA graph can capture the first call. If the GPUs cannot form a group,
-        # CPU tensors still work, and the first CUDA tensor meets the error again.
+        else:
+            self.rank, self.size = ranks.rank(), ranks.size()
+
+    def connect(self) -> "Groups":
+        """Makes the default group now, so that a CUDA graph can capture the first call."""
+        # If the GPUs cannot form a group, CPU tensors still work, and the first CUDA tensor meets
+        # the error again.
         with contextlib.suppress(fanfold.Error):
-            self.default()
+            device = self.default().device
+            self._sources[device.type] = self.sources(_READY_SOURCES, device)
+        return self
+
+    def sources(self, count: int, device: torch.device) -> torch.Tensor:
+        """An int32 for each token that names it and this rank, to send along with the rows."""
+        ready = self._sources.get(device.type)
+        if ready is not None and count <= _READY_SOURCES:
+            return ready[:count]
+        require(count <= 1 << TOKEN_BITS, f"{count} tokens are more than 2^{TOKEN_BITS}")
+        first = self.rank << TOKEN_BITS
+        return torch.arange(first, first + count, dtype=torch.int32, device=device)
 
     def default(self) -> fanfold.Group:
         """The group that is in use, or else the one for this machine's default device."""
@@ -38,10 +56,11 @@ class Groups:
         return self._groups[kind]
 
     @contextlib.contextmanager
-    def checking(self, tensor: object) -> Iterator[fanfold.Group]:
-        """The group for a call on `tensor`. If the block raises, the call counts as refused."""
-        is_placed = isinstance(tensor, torch.Tensor) and tensor.device.type in ("cpu", "cuda")
-        group = self._on(tensor.device.type) if is_placed else self.default()  # type: ignore[attr-defined]
+    def checking(self, x: object) -> Iterator[fanfold.Group]:
+        """The group for a call on `x`. If the block raises, the call counts as refused."""
+        tensor = x[0] if isinstance(x, tuple) and x else x
+        kind = tensor.device.type if isinstance(tensor, torch.Tensor) else None
+        group = self._on(kind) if kind in ("cpu", "cuda") else self.default()
         try:
             require(isinstance(tensor, torch.Tensor), f"expected a tensor, not {type(tensor)}")
             yield group
@@ -62,3 +81,26 @@ def require(holds: object, message: str) -> None:
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
     """A copy that is ready on return, pinned so that it can go back without blocking."""
     return torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda).copy_(tensor)
+
+
+def barrier(group: fanfold.Group) -> None:
+    """A call without tokens, which ends on no rank before all have begun it."""
+    nothing = torch.empty(0, 1, dtype=torch.int32, device=group.device)
+    group.dispatch(nothing, nothing, group.num_ranks, capacity=0)
+
+
+def histogram(bins: torch.Tensor, size: int) -> torch.Tensor:
+    """int32 counts along the last dimension, leaving out what is no bin. It never waits."""
+    bins = bins.long()
+    inside = bins.clamp(0, size - 1)
+    counts = bins.new_zeros((*bins.shape[:-1], size), dtype=torch.int32)
+    return counts.scatter_add_(-1, inside, (inside == bins).int())
+
+
+def require_ids(topk_idx: torch.Tensor, num_tokens: int | None = None) -> None:
+    if topk_idx.is_floating_point() or topk_idx.dtype == torch.bool:
+        raise TypeError(f"topk_idx must hold integers, not {topk_idx.dtype}")
+    require(
+        topk_idx.dim() == 2 and num_tokens in (None, len(topk_idx)),
+        f"topk_idx has shape {list(topk_idx.shape)}; it must be [{num_tokens or 'tokens'}, top-k]",
+    )

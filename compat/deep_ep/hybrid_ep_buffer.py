@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import fanfold
-from deep_ep._groups import Groups, on_host, require
+from deep_ep._groups import Groups, histogram, on_host, require, require_ids
 
 _LEAST_TOKENS = 512
 _TOKEN_MULTIPLE = 64
@@ -44,22 +44,14 @@ def indices_to_map(
     num_of_experts: int,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """An index out of range means no expert. The weights of a repeated index add up."""
-    if topk_idx.is_floating_point() or topk_idx.dtype == torch.bool:
-        raise TypeError(f"topk_idx must hold integers, not {topk_idx.dtype}")
-    require(
-        topk_idx.dim() == 2 and len(topk_idx) == num_of_tokens,
-        f"topk_idx has shape {list(topk_idx.shape)}, but there are {num_of_tokens} tokens",
-    )
-    wide = topk_idx.long()
-    columns = wide.clamp(0, num_of_experts - 1)
-    chosen = columns == wide
-    shape = num_of_tokens, num_of_experts
-    counts = wide.new_zeros(shape, dtype=torch.int32).scatter_add_(1, columns, chosen.int())
+    require_ids(topk_idx, num_of_tokens)
+    routing_map = histogram(topk_idx, num_of_experts) > 0
     if topk_weights is None:
-        return counts > 0, None
-    require(topk_weights.shape == wide.shape, "topk_weights must have the shape of topk_idx")
-    weights = topk_weights.float().where(chosen, 0)
-    return counts > 0, weights.new_zeros(shape).scatter_add_(1, columns, weights)
+        return routing_map, None
+    require(topk_weights.shape == topk_idx.shape, "topk_weights must have the shape of topk_idx")
+    columns = topk_idx.long().clamp(0, num_of_experts - 1)
+    weights = topk_weights.float().where(columns == topk_idx, 0)
+    return routing_map, weights.new_zeros(routing_map.shape).scatter_add_(1, columns, weights)
 
 
 def _with_rows(array: torch.Tensor, count: int, used_rows: int) -> torch.Tensor:
@@ -109,7 +101,7 @@ class HybridEPBuffer:
         use_mnnvl: bool | None = None,
     ) -> None:
         sms = max(num_sms_dispatch_api or 0, num_sms_combine_api or 0) or None
-        self.runtime = Groups(group, sms=sms)
+        self.runtime = Groups(group, sms=sms).connect()
         self.group = group
         self.rank = self.local_rank = self.runtime.rank
         self.group_size = self.num_of_hybrid_ep_ranks_per_nvlink_domain = self.runtime.size

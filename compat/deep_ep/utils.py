@@ -1,8 +1,13 @@
-"""Events. Without a GPU every call has finished when it returns, so they have nothing to wait for."""
+"""Events and configurations.
+
+Without a GPU every call has finished when it returns, so events have nothing to wait for.
+"""
 
 from collections.abc import Callable, Sequence
 
 import torch
+
+import fanfold
 
 
 class EventHandle:
@@ -49,6 +54,26 @@ class EventOverlap:
         if self.event is not None:
             self.current_stream_wait(self._releases_on_exit)
         self._releases_on_exit = False
+
+
+class Config:
+    """Accepted and not used: fanfold tunes itself, and its window fits any batch."""
+
+    def __init__(
+        self,
+        num_sms: int = 20,
+        num_max_nvl_chunked_send_tokens: int = 6,
+        num_max_nvl_chunked_recv_tokens: int = 256,
+        num_max_rdma_chunked_send_tokens: int = 6,
+        num_max_rdma_chunked_recv_tokens: int = 256,
+    ) -> None:
+        pass
+
+    def get_nvl_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
+        return fanfold.DEFAULT_WINDOW_BYTES
+
+    def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
+        return 0
 
 
 def check_nvlink_connections(group: object) -> None:

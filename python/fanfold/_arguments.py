@@ -8,12 +8,15 @@ import torch
 from fanfold._core import Error
 
 _SUMMED = (torch.bfloat16, torch.float16, torch.float32)
+_STRIDED = torch.strided
 _ROUTING = (torch.int32, torch.int64, torch.bool)
 
 
 def integer(name: str, value: Any, bits: int = 64) -> int:
+    if type(value) is int and 0 <= value < 0x7FFFFFFF:
+        return value
     try:
-        number = value if type(value) is int else operator.index(value)
+        number = operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}") from None
     if not -(1 << bits - 1) < number < 1 << bits - 1:
@@ -22,9 +25,9 @@ def integer(name: str, value: Any, bits: int = 64) -> int:
 
 
 def option(name: str, value: Any, choices: tuple[str | None, ...]) -> int:
-    if value not in choices:
-        raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
-    return choices.index(value)
+    if value in choices:
+        return choices.index(value)
+    raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
 
 
 def device(value: torch.device | str | int | None) -> torch.device:
@@ -47,7 +50,7 @@ def tensor(name: str, value: Any, on: torch.device) -> torch.Tensor:
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
     if value.device != on:
         raise ValueError(f"{name} is on {value.device}, but the group is on {on}")
-    if value.layout is not torch.strided or value.is_nested or value.is_quantized:
+    if value.layout is not _STRIDED:
         raise TypeError(f"{name} must be a dense tensor")
     return value
 
@@ -55,7 +58,7 @@ def tensor(name: str, value: Any, on: torch.device) -> torch.Tensor:
 def rows(name: str, value: Any, on: torch.device, leading: tuple[int, ...], of: str) -> torch.Tensor:
     """An array whose shape begins with `leading`."""
     checked = tensor(name, value, on)
-    if checked.shape[: len(leading)] != leading:
+    if (*checked.shape,)[: len(leading)] != leading:
         count = " x ".join(map(str, leading))
         raise ValueError(f"{name} has shape {list(checked.shape)}, but there are {count} {of}")
     return checked
@@ -89,4 +92,4 @@ def numbers(name: str, value: Any, on: torch.device, shape: tuple[int, ...]) -> 
         raise ValueError(f"{name} has shape {list(checked.shape)}; it must be {list(shape)}")
     if checked.is_complex():
         raise TypeError(f"{name} must be real, not {checked.dtype}")
-    return checked.float()
+    return checked if checked.dtype is torch.float32 else checked.float()

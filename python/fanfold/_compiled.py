@@ -153,8 +153,7 @@ fold_op.register_autograd(_fold_backward, setup_context=_save_fold)
 def _storage_bytes(number: int, *fields: Any) -> int:
     """Enough for any token count up to the spec's. A small batch's plan has parts of its own."""
     core, spec = _endpoints[number].core, PlanSpec(*fields)
-    table = 16 if spec.num_slots else 0
-    return sum(core.plan_bytes((spec._replace(num_tokens=n), 0, table, 0)) for n in (spec.num_tokens, 1, 1))
+    return sum(core.plan_bytes((spec._replace(num_tokens=n), 0, 0, 0)) for n in (spec.num_tokens, 1, 1))
 
 
 def register(endpoint: Endpoint) -> "Compiled":
@@ -189,8 +188,9 @@ class Compiled:
         return plan
 
     def fan_out(
-        self, plan: Plan, arrays: Sequence[Tensor], values: Tensor | None, narrowing: Narrowing = PLAIN
+        self, plan: Plan, arrays: Sequence[Tensor], values: Tensor | None, narrowing: Narrowing = PLAIN, defer: bool = False
     ) -> Sequence[Tensor]:
+        assert not defer
         outputs: list[Tensor] = fan_out_op(*self._naming(plan), list(arrays), values, *narrowing)
         return outputs
 

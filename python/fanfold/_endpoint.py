@@ -39,41 +39,44 @@ def _address(array: Tensor | None) -> int:
     return 0 if array is None else array.data_ptr() or _SOMEWHERE
 
 
-def _readable(array: Tensor, alignment: int = 1) -> tuple[Tensor, int, int]:
-    """The array in a form that the core reads, with the bytes of a row and from one to the next."""
-    shape, size = array.shape, array.element_size()
-    row_bytes = pitch = size * (shape[1] if len(shape) == 2 else math.prod(shape[1:]))
-    if array.is_neg() or array.is_conj():
+def _payload(array: Tensor, output: Tensor, layout: int = 0, alignment: int = 1) -> tuple[Tensor, _Payload]:
+    """The input in a form that the core reads, and the two arrays as a payload."""
+    dtype, (_, *widths) = array.dtype, array.shape
+    row_bytes = pitch = dtype.itemsize * math.prod(widths)
+    if array.is_neg() or dtype.is_complex:
         array = array.resolve_conj().resolve_neg()
     if not array.is_contiguous():
         if array[0].is_contiguous():
-            pitch = array.stride(0) * size
+            pitch = array.stride(0) * dtype.itemsize
         else:
             array = array.contiguous()
-    if alignment > 1 and (array.data_ptr() | pitch) % alignment:
-        return array.clone(memory_format=torch.contiguous_format), row_bytes, row_bytes
-    return array, row_bytes, pitch
+    address = array.data_ptr()
+    if (address | pitch) % alignment:
+        array = array.clone(memory_format=torch.contiguous_format)
+        address, pitch = array.data_ptr(), row_bytes
+    return array, (_dtype_code(dtype), row_bytes, address, pitch, output.data_ptr(), layout)
 
 
 def _dense(array: Tensor | None) -> Tensor | None:
     return None if array is None else array.resolve_neg().contiguous()
 
 
-def empty_outputs(
-    row_shape: tuple[int, ...], arrays: Sequence[Tensor], narrowing: Narrowing
-) -> list[Tensor]:
+def _empty_like(array: Tensor, leading: tuple[int, ...]) -> Tensor:
+    _, *widths = array.shape
+    return array.new_empty(*leading, *widths)
+
+
+def _empty_output(row_shape: tuple[int, ...], array: Tensor, index: int, narrowing: Narrowing) -> tuple[Tensor, ...]:
+    if index == 0 and narrowing.format:
+        return quantised.empty_rows(array, row_shape, narrowing)
+    if index == 1 and narrowing.scale_layout and not narrowing.format:
+        return (quantised.empty_scales(array, row_shape, array.shape[1], array.dtype, narrowing.scale_layout),)
+    return (_empty_like(array, row_shape),)
+
+
+def empty_outputs(row_shape: tuple[int, ...], arrays: Sequence[Tensor], narrowing: Narrowing) -> list[Tensor]:
     """An output for each array. A quantised one has two."""
-    first, layout = arrays[0], narrowing.scale_layout
-    if narrowing.format:
-        outputs = [*quantised.empty_rows(first, row_shape, narrowing)]
-    else:
-        outputs = [first.new_empty(row_shape + first.shape[1:])]
-    for index, array in enumerate(arrays[1:], len(outputs)):
-        if index == 1 and layout:
-            outputs.append(quantised.empty_scales(array, row_shape, array.shape[1], array.dtype, layout))
-        else:
-            outputs.append(array.new_empty(row_shape + array.shape[1:]))
-    return outputs
+    return [out for i, array in enumerate(arrays) for out in _empty_output(row_shape, array, i, narrowing)]
 
 
 class Endpoint:
@@ -85,7 +88,7 @@ class Endpoint:
         self._gpu: int | None = device.index
         self._masks = masks
         # The tensors of a deferred call.
-        self._deferred: Sequence[Tensor | None] = ()
+        self._deferred: tuple[Tensor | None, ...] = ()
         self.device = device
         self.num_ranks = core.num_ranks
 
@@ -94,10 +97,6 @@ class Endpoint:
         if self._core is None:
             raise _core.Error("the group is closed")
         return self._core
-
-    def stream(self) -> int:
-        # A tenth of the time of torch.cuda.current_stream, and what compiled PyTorch code calls.
-        return 0 if self._gpu is None else torch._C._cuda_getCurrentRawStream(self._gpu)
 
     def reject(self) -> None:
         if self._core is not None:
@@ -126,10 +125,10 @@ class Endpoint:
         self, spec: PlanSpec, routing: Tensor, table: Tensor | None, storage: Tensor | None = None
     ) -> Plan:
         """A plan that `make_plan` or its first `fan_out` will make."""
-        core = self.core
         if storage is None:
             try:
-                storage = routing.new_empty(core.plan_bytes((spec, 0, _address(table), 0)), dtype=torch.uint8)
+                size = self.core.plan_bytes((spec, 0, 0, 0))
+                storage = routing.new_empty(size, dtype=torch.uint8)
             except Exception:
                 self.reject()
                 raise
@@ -159,13 +158,26 @@ class Endpoint:
         defer: bool = False,
     ) -> list[Tensor]:
         """`empty_outputs`, filled, and then the rows' values if there are any."""
+        inputs: list[Tensor | None] = [plan._table]
+        outputs: list[Tensor] = []
+        payloads, quantise = [], _NOT_QUANTISED
         try:
-            outputs = empty_outputs(plan.row_shape, arrays, narrowing)
-            inputs, payloads = _describe(arrays, outputs, narrowing)
-            quantise = _NOT_QUANTISED
-            if narrowing.format:
-                inputs.append(narrowing.global_scale)
-                quantise = narrowing.format, _address(outputs[1]), narrowing.scale_layout, _address(inputs[-1])
+            for index, array in enumerate(arrays):
+                layout, alignment = 0, 1
+                if narrowing is PLAIN:
+                    outputs.append(output := _empty_like(array, plan.row_shape))
+                else:
+                    output, *scales = _empty_output(plan.row_shape, array, index, narrowing)
+                    outputs += output, *scales
+                    if scales:
+                        inputs.append(narrowing.global_scale)
+                        quantise = narrowing.format, _address(scales[0]), narrowing.scale_layout, _address(inputs[-1])
+                        alignment = 16
+                    elif index == 1 and not narrowing.format:
+                        layout, alignment = narrowing.scale_layout, 4
+                readable, payload = _payload(array, output, layout, alignment)
+                inputs.append(readable)
+                payloads.append(payload)
             source = to = 0
             if values is not None:
                 inputs.append(_dense(values))
@@ -176,13 +188,13 @@ class Endpoint:
             raise
         routing, plan._routing = plan._routing, None
         if routing is None:
-            stream = self._hold(plan._storage, plan._table, *inputs)
+            stream = self._hold(plan._storage, *inputs)
             self.core.dispatch(self._core_plan(plan), payloads, source, to, quantise, defer, stream)
         else:
-            stream = self._hold(routing, plan._table, *inputs)
+            stream = self._hold(routing, *inputs)
             planning = _planning(plan, routing)
             plan._core = self.core.plan(planning, True, payloads, source, to, quantise, defer, stream)
-        self._done((routing, plan._storage, plan._table, *inputs, *outputs) if defer else ())
+        self._done((routing, plan._storage, *inputs, *outputs) if defer else ())
         return outputs
 
     def fold(
@@ -196,45 +208,41 @@ class Endpoint:
         """The sums, and the values that came back if any were given."""
         weights, values, addends, invariant = summing
         try:
-            rows, row_bytes, pitch = _readable(rows if len(plan.row_shape) == 1 else rows.flatten(0, 1))
-            tokens = rows.new_empty((plan._spec.num_tokens, *rows.shape[1:])) if into is None else into
+            if len(plan.row_shape) > 1:
+                rows = rows.flatten(0, 1)
+            tokens = _empty_like(rows, (plan._spec.num_tokens,)) if into is None else into
+            rows, payload = _payload(rows, tokens)
+            inputs = [plan._storage, plan._table, rows, into]
             returned = None if values is None else values.new_empty(plan._routing_shape)
-            weights, values = _dense(weights), _dense(values)
-            first, second = (*map(_dense, addends), None, None)[:2]
+            # Weights, values, the values that come back, and two addends.
+            addresses = [0, 0, 0 if returned is None else _address(returned), 0, 0]
+            for place, array in enumerate((weights, values, None, *addends)):
+                if array is not None:
+                    inputs.append(_dense(array))
+                    addresses[place] = _address(inputs[-1])
         except Exception:
             self.reject()
             raise
-        inputs = plan._storage, plan._table, rows, weights, values, first, second, into
-        self.core.combine(
-            self._core_plan(plan),
-            (_dtype_code(rows.dtype), row_bytes, rows.data_ptr(), pitch, tokens.data_ptr(), 0),
-            _address(weights),
-            _address(values),
-            _address(returned),
-            _address(first),
-            _address(second),
-            invariant,
-            defer,
-            self._hold(*inputs),
-        )
+        stream = self._hold(*inputs)
+        self.core.combine(self._core_plan(plan), payload, addresses, invariant, defer, stream)
         self._done((*inputs, tokens, returned) if defer else ())
         return tokens, returned
 
     def scale(self, plan: Plan, gradient: Tensor, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """The gradients of a weighted combine's rows and weights."""
         try:
-            outputs = empty_outputs(plan.row_shape, [gradient], PLAIN)
-            inputs, (payload,) = _describe([gradient], outputs, PLAIN)
+            row_gradient = _empty_like(gradient, plan.row_shape)
+            gradient, payload = _payload(gradient, row_gradient)
             weight_gradient = weights.new_empty(plan._routing_shape)
             forward = _dense(rows), _dense(weights)
         except Exception:
             self.reject()
             raise
-        stream = self._hold(plan._storage, plan._table, *inputs, *forward)
+        stream = self._hold(plan._storage, plan._table, gradient, *forward)
         addresses = _address(forward[0]), _address(forward[1]), _address(weight_gradient)
         self.core.combine_backward(self._core_plan(plan), payload, *addresses, stream)
         self._done()
-        return outputs[0], weight_gradient
+        return row_gradient, weight_gradient
 
     def _core_plan(self, plan: Plan) -> _core.Plan:
         if plan._core is None:
@@ -243,17 +251,19 @@ class Endpoint:
 
     def _hold(self, *inputs: Tensor | None) -> int:
         """Keeps memory from reuse until the current stream has read it, and gives that stream."""
-        handle = self.stream()
-        if self._gpu is not None:
-            stream = self._streams.get(handle)
-            if stream is None:
-                stream = self._streams[handle] = torch.cuda.current_stream(self._gpu)
-            for tensor in (*inputs, *self._deferred):
-                if tensor is not None:
-                    tensor.record_stream(stream)
+        if self._gpu is None:
+            return 0
+        # A tenth of the time of torch.cuda.current_stream, and what compiled PyTorch code calls.
+        handle: int = torch._C._cuda_getCurrentRawStream(self._gpu)
+        stream = self._streams.get(handle)
+        if stream is None:
+            stream = self._streams[handle] = torch.cuda.current_stream(self._gpu)
+        for tensor in inputs + self._deferred:
+            if tensor is not None:
+                tensor.record_stream(stream)
         return handle
 
-    def _done(self, deferred: Sequence[Tensor | None] = ()) -> None:
+    def _done(self, deferred: tuple[Tensor | None, ...] = ()) -> None:
         self._deferred = deferred
         if self._masks and (ranks := self.core.take_timeouts()):
             message = f"rank {self.core.rank} goes on without ranks {ranks}, which timed out"
@@ -261,20 +271,5 @@ class Endpoint:
 
 
 def _planning(plan: Plan, routing: Tensor | None) -> tuple[PlanSpec, int, int, int]:
-    return plan._spec, _address(routing), _address(plan._table), plan._storage.data_ptr()
-
-
-def _describe(
-    arrays: Sequence[Tensor], outputs: Sequence[Tensor], narrowing: Narrowing
-) -> tuple[list[Tensor | None], list[_Payload]]:
-    """The inputs as the core will read them, and each with its output as a payload."""
-    inputs: list[Tensor | None] = []
-    payloads = []
-    made = 1 if narrowing.format else 0
-    for index, given in enumerate(arrays):
-        layout = narrowing.scale_layout if index == 1 and not made else 0
-        array, row_bytes, pitch = _readable(given, 16 if index < made else 4 if layout else 1)
-        to = outputs[index and index + made].data_ptr()
-        inputs.append(array)
-        payloads.append((_dtype_code(array.dtype), row_bytes, array.data_ptr(), pitch, to, layout))
-    return inputs, payloads
+    table = 0 if plan._table is None else plan._table.data_ptr()
+    return plan._spec, 0 if routing is None else routing.data_ptr(), table, plan._storage.data_ptr()

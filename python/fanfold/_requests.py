@@ -15,6 +15,7 @@ Tensor = torch.Tensor
 
 _OVERFLOWS = ("raise", "drop")
 _MOST_ADDENDS = 2
+_PLAIN_SUM = Summing()
 #: num_experts, pad_multiple, capacity, on_overflow, layout and placement.
 UNSET_PLAN_OPTIONS = (None, 1, None, "raise", "expert", None)
 
@@ -97,6 +98,8 @@ def narrowing(arrays: Sequence[Tensor], quantise: Any, scale_layout: Any, global
 
 
 def summing(rows: Tensor, plan: Plan, weights: Any, values: Any, addend: Any, invariant: Any) -> Summing:
+    if weights is None and values is None and addend is None and not invariant:
+        return _PLAIN_SUM
     on = rows.device
     addends = () if addend is None else tuple(addend) if isinstance(addend, tuple | list) else (addend,)
     if len(addends) > _MOST_ADDENDS:

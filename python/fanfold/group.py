@@ -143,7 +143,7 @@ class Group:
             The rows and the plan. The rows are a tuple if `x` is one or if there are `values`,
             which then come last, as float32.
         """
-        device, is_tuple = self.device, isinstance(x, tuple | list)
+        device, is_tuple = self.device, isinstance(x, (tuple, list))
         options = num_experts, pad_multiple, capacity, on_overflow, layout, placement
         is_planned, compiles = isinstance(topk_ids, Plan), torch.compiler.is_compiling()
         try:
@@ -154,10 +154,9 @@ class Group:
             else:
                 routing = _arguments.routing(topk_ids, device)
                 spec, table = _requests.plan_spec(routing, self.num_ranks, options)
-            arrays = [
+            arrays: list[Any] = [*x] if is_tuple else [x]
+            for array in arrays:
                 _arguments.rows("x", array, device, (spec.num_tokens,), "tokens in the routing")
-                for array in (x if is_tuple else (x,))
-            ]
             if not arrays:
                 raise ValueError("x is an empty tuple")
             if values is not None:
@@ -176,10 +175,7 @@ class Group:
                 # The routing travels as one more array, so that servers know what each row chose.
                 arrays.append(routing if routing.dtype == torch.bool else routing.long())
             plan = calls.plan(spec, routing, table, arrays, narrowing)
-        if defer:
-            rows: list[Any] = [*self._eager.fan_out(plan, arrays, values, narrowing, True)]
-        else:
-            rows = [*calls.fan_out(plan, arrays, values, narrowing)]
+        rows: list[Any] = [*calls.fan_out(plan, arrays, values, narrowing, bool(defer))]
         if len(arrays) > count:
             plan._row_routing = rows.pop(count)
             plan._first_expert = self.rank * (spec.num_experts // self.num_ranks)

@@ -120,7 +120,7 @@ class QuantisedRows:
     def _plain_scales(self) -> torch.Tensor:
         scales = self.scales
         if scales.dtype == torch.int32:
-            scales = scales.contiguous().view(torch.float8_e8m0fnu)
+            scales = scales.clone(memory_format=torch.contiguous_format).view(torch.float8_e8m0fnu)
         if self._narrowing.scale_layout != SWIZZLED:
             return scales.float()
         tiles = scales.float().view(-1, scales.shape[-1] // _WORD_BYTES, 32, 4, _WORD_BYTES)

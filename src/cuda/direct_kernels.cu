@@ -14,8 +14,7 @@ __global__ void __launch_bounds__(kMaxDirectWarps* kWarpLanes, 1)
   __shared__ std::uint64_t barriers[kMaxDirectWarps];
   const protocol::Launch& launch = enter(context, own, crowd);
   Worker<T> worker(context.call, barriers);
-  // The launch may have begun while the kernel before it was running.
-  if constexpr (kHasBulkCopies) cudaGridDependencySynchronize();
+  await_earlier_kernels();
   if (static_cast<int>(blockIdx.x) >= context.call.num_teams) return;
   protocol::run_direct<kOperation>(worker, context, launch, blockIdx.x);
 }

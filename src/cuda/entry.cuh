@@ -29,6 +29,11 @@ __device__ __forceinline__ const protocol::Launch& enter(protocol::Context& cont
   return launch;
 }
 
+/// A launch may begin while the kernel before it runs, so this comes before any use of memory.
+__device__ __forceinline__ void await_earlier_kernels() {
+  if constexpr (kHasBulkCopies) cudaGridDependencySynchronize();
+}
+
 template <class Kernel>
 const void* address(Kernel kernel) {
   return reinterpret_cast<const void*>(kernel);

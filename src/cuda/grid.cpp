@@ -58,21 +58,21 @@ BlockShape Device::fit(protocol::Call& call) const {
   const void* kernel = kernel_for(call.operation, call.dtype);
   if (call.operation == Operation::kReject) return {kernel, 1, 0, false};
 
+  const bool is_hopper_or_later = hardware_.compute_capability >= 90;
   const int word_bytes = sizeof(std::int32_t);
   if (call.plans && !call.tries_direct) {
     call.team_size = std::min({call.team_size, kMaxPlanningWarps,
                                shared_bytes_ / word_bytes / call.plan.num_keys});
-    return {kernel, call.team_size, call.plan.scratch_words(call.team_size) * word_bytes, false};
+    return {kernel, call.team_size, call.plan.scratch_words(call.team_size) * word_bytes, is_hopper_or_later};
   }
   static_assert(kLeastStageBytes >= protocol::kMaxDirectSegments * sizeof(std::int32_t));
   call.team_size = std::min({call.team_size, call.tries_direct ? kMaxDirectWarps : kMaxWarps,
                              shared_bytes_ / kLeastStageBytes});
   // Shared memory comes out of the first cache, which the vector mover needs for its loads.
-  const bool is_hopper_or_later = hardware_.compute_capability >= 90;
   const bool stages = is_hopper_or_later && call.bulk_copies && call.num_payloads > 0 &&
                       call.payloads[0].num_bytes % 16 == 0;
   call.stage_bytes = stages ? shared_bytes_ / call.team_size / kStageGrain * kStageGrain : kLeastStageBytes;
-  return {kernel, call.team_size, call.team_size * call.stage_bytes, call.tries_direct && is_hopper_or_later};
+  return {kernel, call.team_size, call.team_size * call.stage_bytes, is_hopper_or_later};
 }
 
 void launch_grid(const BlockShape& shape, int num_blocks, int num_ranks,

@@ -13,6 +13,7 @@ __global__ void __launch_bounds__(kMaxPlanningWarps* kWarpLanes, 1)
     plan(const __grid_constant__ Launch own, const __grid_constant__ Crowd crowd) {
   __shared__ Context context;
   const Launch& launch = enter(context, own, crowd);
+  await_earlier_kernels();
   if (static_cast<int>(blockIdx.x) >= context.call.num_teams) return;
   Warp warp;
   run_planning(warp, context, launch, blockIdx.x, reinterpret_cast<std::int32_t*>(dynamic_shared));
@@ -24,8 +25,9 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpLanes, 1)
   __shared__ Context context;
   __shared__ std::uint64_t barriers[kMaxWarps];
   const Launch& launch = enter(context, own, crowd);
-  if (static_cast<int>(blockIdx.x) >= context.call.num_teams) return;
   Worker<T> worker(context.call, barriers);
+  await_earlier_kernels();
+  if (static_cast<int>(blockIdx.x) >= context.call.num_teams) return;
   protocol::run_exchange<kOperation>(worker, context, launch);
 }
 

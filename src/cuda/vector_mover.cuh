@@ -60,9 +60,9 @@ __device__ __forceinline__ void fill(std::byte* to, std::int64_t num_bytes, std:
   const std::int64_t head = min(static_cast<std::int64_t>(-reinterpret_cast<std::uint64_t>(to) % 16), num_bytes);
   const std::int64_t tail = head + (num_bytes - head) / 16 * 16;
   if (lane_id() < head) to[lane_id()] = std::byte{byte};
-#pragma unroll 1
+#pragma unroll 4
   for (std::int64_t at = head + lane_id() * 16; at < tail; at += kWarpLanes * 16) {
-    *reinterpret_cast<uint4*>(to + at) = {word, word, word, word};
+    store_vector(to + at, {word, word, word, word}, passing_policy());
   }
   if (tail + lane_id() < num_bytes) to[tail + lane_id()] = std::byte{byte};
 }

@@ -57,6 +57,10 @@ class Warp {
     if constexpr (kHasBulkCopies) ::cuda::ptx::fence_proxy_async(::cuda::ptx::space_global);
   }
 
+  __device__ __forceinline__ static void let_next_launch_start() {
+    if constexpr (kHasBulkCopies) cudaTriggerProgrammaticLaunchCompletion();
+  }
+
   /// Polls without acquiring, which would empty the SM's first cache each time.
   __device__ __forceinline__ static void pause(protocol::Signal& signal, std::uint64_t stamp,
                                                protocol::Status& /*status*/) {

@@ -25,10 +25,6 @@ class Worker : public Warp {
     if constexpr (kHasBulkCopies) BulkMover::finish_stores();
   }
 
-  __device__ __forceinline__ static void let_next_launch_start() {
-    if constexpr (kHasBulkCopies) cudaTriggerProgrammaticLaunchCompletion();
-  }
-
   /// The stage doubles as scratch.
   template <class Action>
   __device__ __forceinline__ void with_scratch(Action action) {

@@ -52,6 +52,9 @@ class Areas {
     share_bytes_ = whole_lines(inbox_bytes_ / num_ranks);
   }
 
+  [[nodiscard]] constexpr std::int64_t window_bytes() const {
+    return kFirst + second_direct_ + second_ring_;
+  }
   [[nodiscard]] FANFOLD_HD constexpr int ring_bytes() const { return ring_bytes_; }
   [[nodiscard]] FANFOLD_HD std::int64_t ring_at(std::uint64_t call) const {
     return kFirst + (call % 2 == 0 ? 0 : second_ring_);
@@ -62,8 +65,7 @@ class Areas {
     return least(max_choices_, kMaxDirectSegments);
   }
   [[nodiscard]] FANFOLD_HD Mailbox mailbox(Window* receiver, std::uint64_t call, int sender) const {
-    auto* counts = reinterpret_cast<std::int32_t*>(
-        direct(receiver, call) + static_cast<std::ptrdiff_t>(sender) * mailbox_bytes_);
+    auto* counts = reinterpret_cast<std::int32_t*>(direct(receiver, call) + sender * std::ptrdiff_t{mailbox_bytes_});
     auto* choices = reinterpret_cast<std::uint32_t*>(counts + max_segments());
     return {counts, choices, reinterpret_cast<float*>(choices + max_choices_)};
   }

@@ -18,10 +18,24 @@ FANFOLD_WORK Mailbox mail_to(const Context& context, int peer) {
   return context.call.areas.mailbox(context.windows[peer], context.number, context.call.rank);
 }
 
-template <class Write>
-FANFOLD_WORK void mail_all(const Context& context, Write write) {
-  for (int peer = 0; peer < context.call.num_ranks; ++peer) {
-    if (!context.masked[peer]) write(mail_to(context, peer));
+/// Sets a word of this rank's mailbox in every window. `word` is that in its own window.
+template <class T>
+FANFOLD_WORK void mail_all(const Context& context, T& word, T value) {
+  const std::ptrdiff_t offset = reinterpret_cast<std::byte*>(&word) - context.call.window->at(0);
+  const int num_ranks = context.call.num_ranks;
+  constexpr int kDepth = 8;
+  for (int base = 0; base < num_ranks; base += kDepth) {
+    // Read first, since the compiler must assume that each store changes the context.
+    std::array<Window*, kDepth> windows;
+    FANFOLD_UNROLL
+    for (int i = 0; i < kDepth; ++i) {
+      const int peer = least(base + i, num_ranks - 1);
+      windows[i] = base + i == peer && !context.masked[peer] ? context.windows[peer] : nullptr;
+    }
+    FANFOLD_UNROLL
+    for (Window* window : windows) {
+      if (window != nullptr) *reinterpret_cast<T*>(window->at(offset)) = value;
+    }
   }
 }
 
@@ -30,22 +44,23 @@ FANFOLD_WORK void mail_value(const Context& context, int token, int k) {
   const Call& call = context.call;
   if (call.choice_values == nullptr || call.plan.choice(token, k) == kNoChoice) return;
   const float value = call.choice_values[token * call.plan.num_columns + call.plan.column(token, k)];
-  mail_all(context, [&](Mailbox mail) { mail.values[token * call.plan.stride + k] = value; });
+  mail_all(context, mail_from(context, call.rank).values[token * call.plan.stride + k], value);
 }
 
 /// Run by a whole team.
 template <Mover W>
 FANFOLD_WORK void mail_routing(W& worker, const Context& context, std::int32_t* scratch) {
-  const PlanView& plan = context.call.plan;
+  const PlanView plan = context.call.plan;
+  const Mailbox mail = mail_from(context, plan.rank);
   const Stretch stretch = count_tile(worker, context, 0, scratch, [&](int key, int total) {
     plan.tile_start(0, key) = 0;
     plan.share_out(key, total, [&](int segment, int count) {
-      mail_all(context, [&](Mailbox mail) { mail.counts[segment] = count; });
+      mail_all(context, mail.counts[segment], count);
     });
   });
   const auto mail_choice = [&](int token, int k, std::uint32_t packed) {
     if (packed != kNoChoice) packed = plan.in_segment(Place::of(packed)).packed();
-    mail_all(context, [&](Mailbox mail) { mail.choices[token * plan.stride + k] = packed; });
+    mail_all(context, mail.choices[token * plan.stride + k], packed);
     mail_value(context, token, k);
   };
   number_tile(worker, context, stretch, mail_choice);
@@ -73,9 +88,9 @@ FANFOLD_WORK void lay_out_all_servers(W& worker, const Context& context) {
     const Reply reply = lay_out_segments(
         worker, context, server,
         [&](int segment, int owner) { return context.masked[owner] ? 0 : counts[owner * pitch + segment]; },
-        [&](int segment, int owner, std::int32_t row) {
-          if (owner == call.rank) first_rows[segment] = row;
-          if (server == call.rank) plan.owners_rows[segment * call.num_ranks + owner] = row;
+        [=, rank = call.rank, ranks = call.num_ranks, rows = plan.owners_rows](int segment, int owner, std::int32_t row) {
+          if (owner == rank) first_rows[segment] = row;
+          if (server == rank) rows[segment * ranks + owner] = row;
         });
     if (worker.lane() != 0) continue;
     if (server == call.rank && call.reports_rows) call.status->num_rows = reply.rows_needed;

@@ -132,10 +132,13 @@ FANFOLD_WORK Stretch count_tile(W& worker, const Context& context, int tile, std
   const int team_size = context.call.team_size;
   const int first = tile << plan.tile_shift;
   const int tokens = least(plan.num_tokens - first, 1 << plan.tile_shift);
-  const int each = most(ceil_div(tokens, team_size), most(W::kLanes / most(plan.stride, 1), 1));
-  const int skipped = least(worker.index_in_team() * each, tokens);
+  // The first worker comes last, and gets nothing if it can be spared: it has the signals to see to.
+  const int turn = team_size - 1 - worker.index_in_team();
+  const int step = most(W::kLanes / most(plan.stride, 1), 1);
+  const int each = most(round_up(ceil_div(tokens, most(team_size - 1, 1)), step), step);
+  const int skipped = least(turn * each, tokens);
   Stretch stretch{first + skipped, least(each, tokens - skipped), plan.stride,
-                  scratch + std::int64_t{worker.index_in_team()} * plan.num_keys};
+                  scratch + std::int64_t{turn} * plan.num_keys};
 
   if (stretch.num_tokens > 0) {
     for (int i = worker.lane(); i < plan.num_keys; i += W::kLanes) stretch.counters[i] = 0;

@@ -181,7 +181,7 @@ inline PlanStorage lay_out_plan(const PlanShape& shape, void* storage) {
   view.num_keys =
       options.layout == Layout::kByToken ? num_ranks : static_cast<int>(routing.num_experts);
   view.num_segments =
-      view.placement == nullptr ? view.num_keys : static_cast<int>(options.placement.num_slots);
+      options.placement.num_slots == 0 ? view.num_keys : static_cast<int>(options.placement.num_slots);
   view.local_segments = view.num_segments / num_ranks;
   view.stride = view.from_map ? least(view.num_keys, kMaxTopK) : view.num_columns;
   view.pad_multiple = static_cast<std::int32_t>(options.pad_multiple);

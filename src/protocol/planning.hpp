@@ -23,7 +23,9 @@ FANFOLD_WORK void send_count(const Context& context, int segment, std::int32_t c
 template <Signaller W, class CountOf, class Take>
 FANFOLD_WORK Reply lay_out_segments(W& worker, const Context& context, int server, CountOf count_of,
                                     Take take) {
-  const PlanView& plan = context.call.plan;
+  // Copies, since the compiler must assume that each store changes the context.
+  const PlanView plan = context.call.plan;
+  const int num_ranks = context.call.num_ranks;
   const Header& header = context.headers()[server];
   const std::int64_t capacity = header.capacity;
   const bool drops = header.drops;
@@ -33,7 +35,7 @@ FANFOLD_WORK Reply lay_out_segments(W& worker, const Context& context, int serve
   std::int64_t dropped = 0;
   for (int base = 0; base < plan.local_segments; base += W::kLanes) {
     const int segment = base + worker.lane();
-    const int owners = segment < plan.local_segments ? context.call.num_ranks : 0;
+    const int owners = segment < plan.local_segments ? num_ranks : 0;
     std::int64_t count = 0;
     FANFOLD_UNROLL_BY(8)
     for (int owner = 0; owner < owners; ++owner) count += count_of(segment, owner);
@@ -53,11 +55,16 @@ FANFOLD_WORK Reply lay_out_segments(W& worker, const Context& context, int serve
       plan.offsets[segment] = end;
       plan.padding[segment] = {static_cast<std::int32_t>(least(row + count, limit)), end};
     }
-    FANFOLD_UNROLL_BY(8)
-    for (int owner = 0; owner < owners; ++owner) {
-      const std::int32_t rows = count_of(segment, owner);
-      take(segment, owner, static_cast<std::int32_t>(least(row, limit)));
-      row += rows;
+    constexpr int kDepth = 8;
+    for (int first = 0; first < owners; first += kDepth) {
+      std::array<std::int32_t, kDepth> rows;
+      FANFOLD_UNROLL
+      for (int i = 0; i < kDepth; ++i) rows[i] = first + i < owners ? count_of(segment, first + i) : 0;
+      FANFOLD_UNROLL
+      for (int i = 0; i < kDepth; ++i) {
+        if (first + i < owners) take(segment, first + i, static_cast<std::int32_t>(least(row, limit)));
+        row += rows[i];
+      }
     }
   }
   if (worker.lane() == 0 && server == plan.rank) {
@@ -111,6 +118,7 @@ FANFOLD_WORK bool agree_on_rows(W& worker, Context& context, std::int32_t* scrat
     for_each_in_team(worker, call.team_size, plan.num_segments, action);
   };
   for_each_segment([&](int i) { scratch[i] = window.counts[i]; });
+  if (worker.index_in_team() == call.team_size - 1) summarise(worker, context, false);
   lead(worker, context, [&] {
     const auto word = [&](int segment, int owner) -> auto& {
       return scratch[segment * call.num_ranks + owner];
@@ -130,13 +138,13 @@ FANFOLD_WORK bool agree_on_rows(W& worker, Context& context, std::int32_t* scrat
 
   const bool replied = lead(worker, context, [&] {
     tell_peers(worker, context, [](Window& peer) -> auto& { return peer.replies_sent; });
-    summarise(worker, context, false);
     return await_peers(worker, context, window.replies_sent);
   });
   if (!replied) return false;
+  if (call.num_payloads == 0) worker.let_next_launch_start();
+  for_each_segment([&](int i) { plan.first_rows[i] = window.first_rows[i]; });
   const int full =
       first_where(worker, call.num_ranks, [&](int peer) { return window.replies[peer].overflows; });
-  for_each_segment([&](int i) { plan.first_rows[i] = window.first_rows[i]; });
   if (full >= 0 && worker.lane() == 0) report_overflow(context, full, window.replies[full]);
   return full < 0;
 }
@@ -189,10 +197,13 @@ FANFOLD_WORK void run_planning(W& worker, Context& context, const Launch& launch
     if (leads) send_headers(worker, context, launch, true);
   }
   number_tile(worker, context, stretch, [](int /*token*/, int /*k*/, std::uint32_t /*packed*/) {});
-  const bool planned = speaks && lead(worker, context, [&] {
-    return meet_headers(worker, context) &&
-           (context.same_path || await_peers(worker, context, call.window->counts_sent));
-  }) && agree_on_rows(worker, context, scratch);
+  if (speaks && leads) {
+    const bool met = meet_headers(worker, context) &&
+                     (context.same_path || await_peers(worker, context, call.window->counts_sent));
+    if (worker.lane() == 0) context.proceeds = met;
+  }
+  worker.sync_team();
+  const bool planned = speaks && context.proceeds && agree_on_rows(worker, context, scratch);
 
   if (!leads) return;
   if (!planned && (context.is_last || context.intrudes)) empty_plan(worker, plan);

@@ -81,6 +81,8 @@ concept Signaller = requires(W worker, Signal& signal, Status& status, std::uint
   /// Enough when the waiter is another team of the same rank.
   worker.release_to_rank();
   worker.acquired();
+  /// Says that this team no longer waits for a peer.
+  worker.let_next_launch_start();
   // These run in one lane.
   W::signal(signal, stamp);
   { W::acquire(signal) } -> std::same_as<std::uint64_t>;
@@ -102,8 +104,7 @@ concept Mover = Signaller<W> && requires(W worker, Term (*terms)(int), ScaledTer
   worker.with_scratch(use);
   /// PlanView::scratch_words for the team. All of them call it together.
   worker.with_team_scratch(use_words);
-  /// Says that this launch no longer waits for a peer.
-  worker.let_next_launch_start();
+
 };
 
 template <class W>

@@ -58,7 +58,7 @@ void check_group(int num_ranks, const GroupOptions& options) {
 
 void check_planning(const Routing& routing, const PlanOptions& options, int num_ranks) {
   require_range("num_experts", routing.num_experts, 1, kMaxExperts);
-  const bool is_placed = options.placement.table != nullptr;
+  const bool is_placed = options.placement.num_slots != 0;
   const std::int64_t segments = is_placed ? options.placement.num_slots : routing.num_experts;
   require_range("the number of slots", segments, routing.num_experts, kMaxExperts);
   require(segments % num_ranks == 0, segments, is_placed ? " slots" : " experts",

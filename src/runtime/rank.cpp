@@ -72,6 +72,8 @@ Plan Rank::plan(const Routing& routing, const PlanOptions& options, void* storag
     const Plan& plan = made.emplace(describe(routing, options, storage));
     require(storage != nullptr && (routing.data != nullptr || routing.num_tokens * routing.num_columns == 0),
             "the routing or the plan's storage is a null pointer");
+    require((options.placement.table == nullptr) == (options.placement.num_slots == 0),
+            "a placement needs both its table and its number of slots");
     require(options.capacity || !(exchanges || exchange.defer), "this dispatch needs a capacity");
     require(options.capacity || !backend_->is_capturing(stream),
             "a dispatch without a capacity waits for its row count, so a CUDA graph cannot capture "

@@ -106,6 +106,8 @@ def compare(device, tokens, expert_tensor_parallel, shared, flex):
     parallel_state.initialize_model_parallel(**sizes)
     try:
         with (
+            # Compiling Megatron's small fused functions would take far longer than the test.
+            torch.compiler.set_stance("force_eager"),
             without_a_gpu() if device == "cpu" else contextlib.nullcontext(),
             with_uneven_collectives() if expert_tensor_parallel > 1 else contextlib.nullcontext(),
         ):

@@ -43,3 +43,8 @@ def test_padding_to_capacity(device):
 @pytest.mark.parametrize("padded", [False, True])
 def test_uneven_tokens(device, padded):
     check(device, [48, 21, 130, 7], moe_hybridep_pad_uneven_dispatch_inputs=padded)
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_the_deepep_back_end(device, ranks):
+    check(device, [48, 21, 130, 7][:ranks], backend="deepep")

@@ -1,0 +1,25 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+add_executable(fanfold_tests group_test.cpp scenario.cpp scheduler.cpp scheduler_test.cpp)
+target_include_directories(fanfold_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(fanfold_tests PRIVATE fanfold::fanfold GTest::gtest_main)
+fanfold_warnings(fanfold_tests)
+
+if(FANFOLD_CUDA)
+  add_library(fanfold_fences OBJECT fences.cu)
+  set_target_properties(fanfold_fences PROPERTIES
+    CUDA_PTX_COMPILATION ON CUDA_ARCHITECTURES 90-virtual CUDA_STANDARD 20)
+  target_include_directories(fanfold_fences PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
+  target_compile_options(fanfold_fences PRIVATE --expt-relaxed-constexpr)
+  fanfold_warnings(fanfold_fences)
+  add_dependencies(fanfold_tests fanfold_fences)
+  target_sources(fanfold_tests PRIVATE fences_test.cpp)
+  target_compile_definitions(fanfold_tests PRIVATE FENCES_PTX="$<TARGET_OBJECTS:fanfold_fences>")
+endif()
+
+# The scheduler has a single thread, so ThreadSanitizer would only slow it down.
+if(FANFOLD_SANITIZE MATCHES "thread")
+  set(filter TEST_FILTER "-Scheduler*")
+endif()
+gtest_discover_tests(fanfold_tests DISCOVERY_MODE PRE_TEST ${filter} PROPERTIES TIMEOUT 300)
