@@ -1,13 +1,13 @@
 """Inputs for the benchmark scripts, which run all ranks on one GPU."""
 
 import os
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 import fanfold
 from fanfold.cli.bench.shapes import Shape
-from fanfold.cli.bench.traffic import Traffic
+from fanfold.cli.traffic import Traffic
 from fanfold.cli.ranks import Ranks
 from fanfold.cli.routing import Loads
 
@@ -15,8 +15,7 @@ os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 RANKS = Ranks(torch.device("cuda", 0))
 
 
-@dataclass
-class Inputs:
+class Inputs(NamedTuple):
     x: torch.Tensor
     ids: torch.Tensor
     weights: torch.Tensor
@@ -27,7 +26,7 @@ class Inputs:
 def prepare(shape: Shape, sms: int, **options: int) -> tuple[list[fanfold.Group], list[Inputs]]:
     routing = Loads(torch.ones(shape.experts), shape.topk)
     choices = [routing.take(rank, shape.tokens, RANKS.device) for rank in range(shape.ranks)]
-    traffic = Traffic(torch.stack([ids for ids, _ in choices]), shape.experts)
+    traffic = Traffic([ids for ids, _ in choices], shape.experts)
     inputs = [
         Inputs(torch.randn(shape.tokens, shape.hidden, device="cuda").bfloat16(), *choice, rows)
         for choice, rows in zip(choices, traffic.num_rows, strict=True)

@@ -9,7 +9,7 @@ from deep_ep import HybridEPBuffer
 from deep_ep.hybrid_ep_buffer import indices_to_map
 from fanfold.cli.bench.shapes import SHAPES, Shape
 from fanfold.cli.bench.timing import time_call
-from fanfold.cli.bench.traffic import PAD_MULTIPLE
+from fanfold.cli.traffic import PAD_MULTIPLE
 
 SMS = 2
 

@@ -7,7 +7,7 @@ from common import prepare
 
 import fanfold
 from fanfold.cli.bench.shapes import SHAPES
-from fanfold.cli.bench.traffic import PAD_MULTIPLE
+from fanfold.cli.traffic import PAD_MULTIPLE
 
 SHAPE, SMS, SIZE, GEMMS = SHAPES["hybrid"], 2, 8192, 6
 

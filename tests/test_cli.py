@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+import fanfold
 from fanfold.cli import main
 from worlds import torchrun
 
@@ -84,3 +85,26 @@ def test_a_bad_routing_file_gets_one_line(tmp_path, capsys, command, arrays, cau
     assert main([command, "--device", "cpu", "--ranks", "4", "--routing", str(path)]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
+
+
+def test_selftest_passes(device, capsys):
+    assert main(["selftest", "--device", device, "--ranks", "3", "--round-trips", "620"]) == 0
+    assert "soak: 620 round trips" in capsys.readouterr().out
+
+
+def test_selftest_under_torchrun(device):
+    output = torchrun(2, "-m", "fanfold", "selftest", "--device", device, "--round-trips", "50")
+    assert output.count("selftest passed") == 1
+
+
+def test_selftest_reports_a_wrong_element(capsys, monkeypatch):
+    combine = fanfold.Group.combine
+
+    def spoiling(group, *arguments, **options):
+        y = combine(group, *arguments, **options)
+        y[:1, :1] += len(arguments) > 2
+        return y
+
+    monkeypatch.setattr(fanfold.Group, "combine", spoiling)
+    assert main(["selftest", "--device", "cpu"]) == 1
+    assert "wrong elements on each rank" in capsys.readouterr().out

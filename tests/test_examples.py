@@ -21,3 +21,9 @@ def test_megatron_gpt():
     output = torchrun(2, ROOT / "examples/megatron_gpt.py")
     print(output)
     assert "The losses differ by at most" in output
+
+
+def test_train_moe(device):
+    output = python(ROOT / "examples/train_moe.py", device)
+    print(output)
+    assert "The losses differ by at most" in output

@@ -2,6 +2,7 @@
 
 from importlib.metadata import version
 
+from fanfold import nn
 from fanfold._core import (
     DEFAULT_WINDOW_BYTES,
     MIN_WINDOW_BYTES,
@@ -31,6 +32,7 @@ __all__ = [
     "QuantisedRows",
     "RoutingError",
     "balance",
+    "nn",
     "run",
     "window_bytes_for",
 ]

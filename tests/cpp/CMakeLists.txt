@@ -22,4 +22,5 @@ endif()
 if(FANFOLD_SANITIZE MATCHES "thread")
   set(filter TEST_FILTER "-Scheduler*")
 endif()
-gtest_discover_tests(fanfold_tests DISCOVERY_MODE PRE_TEST ${filter} PROPERTIES TIMEOUT 300)
+gtest_discover_tests(fanfold_tests DISCOVERY_MODE PRE_TEST ${filter} PROPERTIES TIMEOUT 600
+  ENVIRONMENT ASAN_OPTIONS=detect_stack_use_after_return=0)

@@ -1,5 +1,9 @@
 #include "scheduler.hpp"
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/common_interface_defs.h>
+#endif
+
 #include <algorithm>
 #include <utility>
 
@@ -15,6 +19,23 @@ using protocol::Flow;
 using protocol::Signal;
 
 Scheduler* current_scheduler = nullptr;
+
+// AddressSanitizer must be told which stack is in use, or it misreads a thrown exception.
+#ifdef __SANITIZE_ADDRESS__
+const void* home_stack = nullptr;
+std::size_t home_stack_bytes = 0;
+void leave_for(std::span<const char> stack) {
+  __sanitizer_start_switch_fiber(nullptr, stack.empty() ? home_stack : stack.data(),
+                                 stack.empty() ? home_stack_bytes : stack.size());
+}
+void arrive(bool from_home) {
+  __sanitizer_finish_switch_fiber(nullptr, from_home ? &home_stack : nullptr,
+                                  from_home ? &home_stack_bytes : nullptr);
+}
+#else
+void leave_for(std::span<const char> /*stack*/) {}
+void arrive(bool /*from_home*/) {}
+#endif
 
 class Worker : public cpu::Worker {
  public:
@@ -154,16 +175,20 @@ void Scheduler::spawn(int rank, std::function<void()> body) {
 }
 
 void Scheduler::enter() {
+  arrive(true);
   Fibre& fibre = *current().running_;
   fibre.body();
   fibre.done = true;
   current().unblock_all();
+  leave_for({});
 }
 
 void Scheduler::yield() {
   constexpr unsigned kLongestStall = 2000;
   if (one_in(40)) running_->stalled_until = turn_ + random_() % kLongestStall;
+  leave_for({});
   swapcontext(&running_->context, &home_);
+  arrive(true);
 }
 
 void Scheduler::block() {
@@ -211,7 +236,9 @@ std::vector<std::string> Scheduler::run(std::vector<Group>& groups,
       continue;
     }
     if (running_->rank == frozen_rank_) --turns_before_freezing_;
+    leave_for(running_->stack);
     swapcontext(&home_, &running_->context);
+    arrive(false);
     if (running_->done) spare_stacks_.push_back(std::move(running_->stack));
     fibres_.remove_if([](const Fibre& fibre) { return fibre.done; });
   }

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import torch
 
 import fanfold
-from fanfold.cli import bench, demo
+from fanfold.cli import bench, demo, selftest
 
-_COMMANDS = {"demo": demo, "bench": bench}
+_COMMANDS = {"demo": demo, "bench": bench, "selftest": selftest}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -33,6 +33,11 @@ class Ranks:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+
+    def say(self, text: str, file: TextIO | None = None) -> None:
+        """Prints once, however many processes there are."""
+        if self.leads:
+            print(text, file=file, flush=True)
 
     def count(self, wanted: int) -> int:
         return wanted

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import json
 import pathlib
 import sys
@@ -16,7 +17,7 @@ from fanfold.cli.bench import report, shapes, timing, workload
 from fanfold.cli.bench.baseline import Baseline
 from fanfold.cli.bench.limits import Limits
 from fanfold.cli.bench.shapes import Shape
-from fanfold.cli.bench.traffic import Traffic
+from fanfold.cli.traffic import Traffic
 from fanfold.cli.ranks import Ranks, positive
 
 _SIZES = ("tokens", "hidden", "experts", "topk")
@@ -81,8 +82,8 @@ class _Run:
             group.rank: routing.take(group.rank * shape.tokens, shape.tokens, ranks.device)
             for group in self._groups
         }
-        all_ids = torch.stack(ranks.gather([ids.cpu() for ids, _ in choices.values()]))
-        self.traffic = Traffic(all_ids.to(ranks.device), routing.num_experts)
+        all_ids = ranks.gather([ids.cpu() for ids, _ in choices.values()])
+        self.traffic = Traffic([ids.to(ranks.device) for ids in all_ids], routing.num_experts)
         tokens = workload.make_tokens(shape.hidden, options.dtype, ranks.device)
 
         def prepare(group: fanfold.Group) -> workload.Workload:
@@ -139,11 +140,7 @@ def main(options: argparse.Namespace) -> bool:
         report.check_plotting()
     with ranks_module.start(options) as ranks:
         chosen = list(_chosen_shapes(options, ranks))
-
-        def show(text: str) -> None:
-            if ranks.leads:
-                print(text, file=sys.stderr if options.json else sys.stdout, flush=True)
-
+        show = functools.partial(ranks.say, file=sys.stderr if options.json else None)
         title = f"fanfold {fanfold.__version__}, {options.dtype}, {ranks.describe()}"
         show(title)
         limits = Limits.measure(ranks) if ranks.device.type == "cuda" else None

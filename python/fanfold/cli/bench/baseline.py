@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from fanfold.cli.bench.traffic import Traffic
+from fanfold.cli.traffic import Traffic
 from fanfold.cli.ranks import Ranks
 
 
@@ -13,11 +13,11 @@ class Baseline:
 
     def __init__(self, ranks: Ranks, mine: Sequence[int], traffic: Traffic) -> None:
         self._ranks = ranks
-        self._num_tokens = traffic.num_tokens
+        self._num_tokens = int(traffic.num_tokens[0])
         count = traffic.num_ranks
         pairs = (traffic.owner * count + traffic.server).bincount(minlength=count**2).view(count, -1)
         self._splits, self._splits_back = pairs.tolist(), pairs.T.tolist()
-        self._sent = [traffic.token[traffic.owner == rank] % traffic.num_tokens for rank in mine]
+        self._sent = [traffic.token[traffic.owner == rank] % self._num_tokens for rank in mine]
         self._arrival = [traffic.owner[traffic.server == rank].argsort(stable=True) for rank in mine]
         self._by_expert = [order.argsort() for order in self._arrival]
         self._bags = [

@@ -6,7 +6,7 @@ import torch
 
 from fanfold import _core
 from fanfold.cli.bench.timing import time_action
-from fanfold.cli.bench.traffic import Rows
+from fanfold.cli.traffic import Rows
 from fanfold.cli.ranks import Ranks
 
 #: An SM spends this much on reading a byte, for each unit that it spends on writing one.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 import fanfold
-from fanfold.cli.bench.traffic import PAD_MULTIPLE, Traffic
+from fanfold.cli.traffic import PAD_MULTIPLE, Traffic
 
 DTYPES = ("bfloat16", "float16", "float32", "fp8")
 CALLS = ("plan", "dispatch", "combine", "weighted", "backward", "round-trip")
@@ -79,10 +79,7 @@ class Workload:
         return self._group.dispatch(x, self.ids, len(self._traffic.loads), PAD_MULTIPLE, capacity)
 
     def _check_rows(self, arrays: tuple[torch.Tensor, ...]) -> None:
-        traffic = self._traffic
-        mine = traffic.server == self._group.rank
-        sources = torch.full((self.plan.num_rows,), -1, device=self._group.device)
-        sources[traffic.row[mine]] = traffic.token[mine] % _DISTINCT_TOKENS
+        sources = self._traffic.sources(self._group.rank).fmod(_DISTINCT_TOKENS)
         for array, tokens in zip(arrays, self._tokens, strict=True):
             with_padding = torch.cat([tokens, torch.zeros_like(tokens[:1])])
             for rows, index in zip(array.split(_CHECKED_ROWS), sources.split(_CHECKED_ROWS), strict=True):

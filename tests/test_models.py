@@ -1,0 +1,135 @@
+"""`fanfold.nn.Experts` and sharded transformers models match their unsharded forms."""
+
+import copy
+
+import pytest
+import torch
+
+import fanfold
+from cases import Case, random_rows
+from test_compile import compiled
+
+transformers = pytest.importorskip("transformers")
+
+from fanfold.transformers import shard_experts  # noqa: E402
+
+
+def assert_near(actual, expected, tolerance):
+    actual, expected = actual.cpu().float(), expected.cpu().float()
+    assert actual.shape == expected.shape
+    assert (actual - expected).norm() <= tolerance * expected.norm()
+
+
+@pytest.mark.parametrize(("experts", "busy", "capacity"), [(6, 6, None), (5, 5, 120), (6, 2, None)], ids=["even", "uneven", "a rank without rows"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_experts_match_a_dense_layer(threads, dtype, experts, busy, capacity):
+    case = Case((13, 0, 6), 16, dtype=torch.float32)
+    all_ids = [ids.clamp(min=0) % busy for ids in case.routings]
+    whole = [random_rows(experts, n, torch.float32, n).view(experts, -1, k) / 4 for n, k in ((256, 16), (128, 8))]
+
+    def body(group):
+        layer = fanfold.nn.Experts(group, experts, 16, 8, capacity=capacity, dtype=dtype)
+        layer.gate_up_proj, layer.down_proj = (layer.shard.take(w.to(dtype).requires_grad_()) for w in whole)
+        x = case.x[group.rank].to(group.device, dtype, copy=True).requires_grad_()
+        y = layer(x[None], *(a[group.rank].to(group.device)[None] for a in (all_ids, case.numbers)))[0]
+        return y, *torch.autograd.grad(y.float().square().sum(), [x, layer.gate_up_proj, layer.down_proj])
+
+    actual = [torch.cat(parts) for parts in zip(*threads.run(3, body), strict=True)]
+    leaves = x, gate_up, down = [a.clone().requires_grad_() for a in (torch.cat(case.x), *whole)]
+    shares = torch.zeros(len(x), experts).scatter_add(1, torch.cat(all_ids), torch.cat(case.numbers))
+    y = torch.einsum("eth,te->th", fanfold.nn.swiglu(x @ gate_up.mT) @ down.mT, shares)
+    for got, wanted in zip(actual, (y, *torch.autograd.grad(y.square().sum(), leaves)), strict=True):
+        assert_near(got[: len(wanted)], wanted, 1e-5 if dtype == torch.float32 else 3e-2)
+
+
+def test_experts_compile_with_a_capacity(device):
+    (group,) = fanfold.Group.local(1, device)
+    layer = fanfold.nn.Experts(group, 2, 16, 8, capacity=48, dtype=torch.bfloat16)
+    case = Case((9,), routing_kind="distinct")
+    inputs = [array[0].to(device) for array in (case.x, case.routings, case.numbers)]
+    gradients = [torch.autograd.grad(f(*inputs).sum(), layer.gate_up_proj)[0] for f in (compiled(layer), layer)]
+    assert_near(*gradients, 1e-2)
+
+
+def test_ranks_with_one_seed_start_with_different_experts():
+    weights = []
+    for group in fanfold.Group.local(2, "cpu"):
+        torch.manual_seed(0)
+        weights.append(fanfold.nn.Experts(group, 2, 8, 8).down_proj)
+    assert not torch.equal(*weights)
+
+
+SIZES = {
+    "Qwen3Moe": {"num_experts": 6, "moe_intermediate_size": 16, "head_dim": 8},
+    "Olmoe": {"num_experts": 8},
+    "Mixtral": {"num_local_experts": 6},
+}
+
+
+def small_model(family, device):
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(
+        vocab_size=64,
+        hidden_size=32,
+        intermediate_size=16,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_experts_per_tok=2,
+        initializer_range=0.3,
+        pad_token_id=0,
+        eos_token_id=None,
+        experts_implementation="eager",
+        **SIZES[family],
+    )
+    return getattr(transformers, f"{family}ForCausalLM")(config).to(device).eval()
+
+
+def prompts(rank, device):
+    return torch.randint(1, 64, (rank + 1, 7 - 2 * rank), generator=torch.Generator().manual_seed(rank)).to(device)
+
+
+def check_model(threads, whole, ranks=3):
+    device = threads.device
+
+    def forward_and_backward(model, rank):
+        output = model(prompts(rank, device), labels=prompts(rank, device))
+        output.loss.backward()
+        return output.logits
+
+    def generate(model, rank):
+        return model.generate(prompts(rank, device), max_new_tokens=(9, 2, 5)[rank], do_sample=False)
+
+    models = [copy.deepcopy(whole) for _ in range(ranks)]
+
+    def body(group):
+        model = models[group.rank]
+        shard_experts(model, group)
+        logits = forward_and_backward(model, group.rank)
+        return logits, generate(model, group.rank), {name: p.grad for name, p in model.named_parameters()}
+
+    results = threads.run(ranks, body)
+    for rank, (logits, tokens, _) in enumerate(results):
+        assert_near(logits, forward_and_backward(whole, rank), 1e-4)
+        assert torch.equal(tokens, generate(whole, rank).cpu())
+    for name, parameter in whole.named_parameters():
+        parts = [gradients[name] for *_, gradients in results]
+        total = torch.cat(parts)[: len(parameter)] if ".experts." in name else sum(parts)
+        assert_near(total, parameter.grad, 1e-3)
+
+
+@pytest.mark.parametrize("family", SIZES)
+def test_a_sharded_model_matches_the_whole_one(threads, family):
+    check_model(threads, small_model(family, threads.device))
+
+
+def test_what_a_sharded_model_refuses(tmp_path):
+    (group,) = fanfold.Group.local(1, "cpu")
+    with pytest.raises(ValueError, match="no experts"):
+        shard_experts(torch.nn.Linear(1, 1), group)
+    model = small_model("Mixtral", "cpu")
+    shard_experts(model, group)
+    with pytest.raises(ValueError, match="already sharded"):
+        shard_experts(model, group)
+    with pytest.raises(ValueError, match="only its own experts"):
+        model.save_pretrained(tmp_path)
