@@ -184,6 +184,10 @@ void bind_plan(nb::module_& module) {
     const PlacementTable table = placement_table(slots, num_experts);
     return std::pair(table.words, static_cast<std::int64_t>(table.fingerprint));
   });
+  module.def("most_plan_bytes", [](const SpecTuple& spec, int num_ranks, std::int64_t window_bytes) {
+    const Planning planning = to_planning({spec, 0, 0, 0});
+    return most_plan_bytes(planning.routing, planning.options, num_ranks, window_bytes);
+  });
   module.def("window_bytes_for", [](int num_ranks, std::int64_t num_tokens, std::int64_t top_k,
                                     std::int64_t num_experts, std::int64_t row_bytes, bool masking) {
     return window_bytes_for({num_ranks, num_tokens, top_k, num_experts, row_bytes, masking});

@@ -55,6 +55,18 @@ def test_every_option_compiles_and_token_counts_may_change(device):
         assert group.combine(group.dispatch(torch.ones_like(x), plan)[0], plan).unique().tolist() == [2]
 
 
+def test_one_compiled_function_serves_many_groups_and_sizes():
+    def round_trip(group, x, ids, experts, capacity):
+        return group.combine(*group.dispatch(x, ids, experts, capacity=capacity))
+
+    torch.compiler.reset()
+    fast = torch.compile(round_trip, fullgraph=True, backend="aot_eager")
+    for index in range(12):
+        (group,) = fanfold.Group.local(1, "cpu")
+        x, ids = torch.ones(4, 8), torch.zeros(4, 2, dtype=torch.int64)
+        assert fast(group, x, ids, 2 + index % 2, 8 + index).unique().tolist() == [2]
+
+
 def test_a_dispatch_without_a_capacity_is_refused(device):
     (group,) = fanfold.Group.local(1, device)
     ids = torch.zeros(2, 1, dtype=torch.int32, device=device)
@@ -69,7 +81,7 @@ def test_the_operators_pass_opcheck(device):
     ids = case.routings[0].to(device)
     (rows, values), plan = group.dispatch(x, ids, 3, capacity=12, values=weights)
     rows, values = (array.detach().requires_grad_() for array in (rows, values))
-    fields, storage, table = named = group._compiled._naming(plan)
+    fields, storage, table = named = group._compiled()._naming(plan)
     for operator, arguments in (
         (_compiled.plan_op, (fields, storage.clone(), table, ids, [x.detach()], 0, None)),
         (_compiled.fan_out_op, (*named, [x, ids], weights, 0, 0, None)),

@@ -1,6 +1,7 @@
 """`fanfold.nn.Experts` and sharded transformers models match their unsharded forms."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -121,6 +122,33 @@ def check_model(threads, whole, ranks=3):
 @pytest.mark.parametrize("family", SIZES)
 def test_a_sharded_model_matches_the_whole_one(threads, family):
     check_model(threads, small_model(family, threads.device))
+
+
+@pytest.mark.skipif("FANFOLD_PRETRAINED" not in os.environ, reason="needs FANFOLD_PRETRAINED to name a model")
+@pytest.mark.timeout(3600)
+def test_a_sharded_pretrained_model_generates_the_same_text(threads):
+    """For example ibm-granite/granite-3.1-1b-a400m-instruct, which takes 16 GB of memory."""
+    name = os.environ["FANFOLD_PRETRAINED"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    whole = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(threads.device)
+    texts = "The capital of France is", "One, two, three,"
+
+    def run(model, rank):
+        inputs = tokenizer(texts[rank], return_tensors="pt").to(threads.device)
+        with torch.no_grad():
+            logits = model(**inputs).logits
+        return logits, model.generate(**inputs, max_new_tokens=(3, 8)[rank], do_sample=False)
+
+    expected = [run(whole, rank) for rank in range(2)]
+    models = whole, copy.deepcopy(whole)
+
+    def body(group):
+        shard_experts(models[group.rank], group)
+        return run(models[group.rank], group.rank)
+
+    for (logits, tokens), (wanted_logits, wanted_tokens) in zip(threads.run(2, body, timeout=600), expected, strict=True):
+        assert_near(logits, wanted_logits, 1e-4)
+        assert tokens.tolist() == wanted_tokens.tolist()
 
 
 def test_what_a_sharded_model_refuses(tmp_path):

@@ -76,7 +76,7 @@ class Pool:
 
     def __init__(self, ranks):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch", "fanfold"])
+        context.set_forkserver_preload(["torch._dynamo", "fanfold"])
         self._folder = tempfile.TemporaryDirectory()
         self._connections, self.processes = [], []
         for rank in range(ranks):

@@ -59,6 +59,10 @@ struct BatchSize {
 /// A window in which such batches are sent at once, in both directions, when they are deferred.
 std::int64_t window_bytes_for(const BatchSize& batch);
 
+/// Storage that suffices for a plan of `routing`, or of any fewer tokens, in any such group.
+std::int64_t most_plan_bytes(const Routing& routing, const PlanOptions& options, int num_ranks,
+                             std::int64_t window_bytes);
+
 /// One rank's end of a group. All ranks make the same calls in the same order.
 ///
 /// A call that waits throws what went wrong in it. Any other call leaves NaN in its output, and the

@@ -3,22 +3,18 @@
 An operator names its group by number, and its plan by the storage and the spec.
 """
 
-import itertools
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from fanfold import _gradients
-from fanfold._endpoint import PLAIN, Endpoint, Summing, empty_outputs
+from fanfold import _core, _gradients
+from fanfold._endpoint import ENDPOINTS, PLAIN, Summing, empty_outputs
 from fanfold.plan import Plan, PlanSpec
 from fanfold.quantised import Narrowing
 
 Tensor = torch.Tensor
-
-_endpoints: weakref.WeakValueDictionary[int, Endpoint] = weakref.WeakValueDictionary()
-_numbers = itertools.count()
 
 
 def _spec_of(fields: Sequence[Any]) -> PlanSpec:
@@ -41,7 +37,7 @@ def plan_op(
     quantise: int,
     global_scale: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    endpoint = _endpoints[fields[0]]
+    endpoint = ENDPOINTS[fields[0]]
     plan = endpoint.new_plan(_spec_of(fields), routing.contiguous(), table, storage)
     endpoint.make_plan(plan, arrays, Narrowing(quantise, 0, global_scale))
     return plan.tokens_per_expert.clone(), plan.offsets.clone(), plan.num_dropped.reshape(1).clone()
@@ -66,7 +62,7 @@ def fan_out_op(
     global_scale: Tensor | None,
 ) -> list[Tensor]:
     plan, narrowing = _plan_of(fields, storage, table), Narrowing(quantise, scale_layout, global_scale)
-    outputs = _endpoints[fields[0]].fan_out(plan, arrays, values, narrowing)
+    outputs = ENDPOINTS[fields[0]].fan_out(plan, arrays, values, narrowing)
     return _gradients.with_stand_in(plan, arrays[0], outputs) if quantise else outputs
 
 
@@ -90,7 +86,7 @@ def fold_op(
     invariant: bool,
 ) -> list[Tensor]:
     summing = Summing(weights, values, addends, invariant)
-    tokens, returned = _endpoints[fields[0]].fold(_plan_of(fields, storage, table), rows, summing)
+    tokens, returned = ENDPOINTS[fields[0]].fold(_plan_of(fields, storage, table), rows, summing)
     return [tokens] if returned is None else [tokens, returned]
 
 
@@ -105,7 +101,7 @@ def _(fields: list[int], storage: Tensor, table: Tensor | None, rows: Tensor, we
 def scale_op(
     fields: list[int], storage: Tensor, table: Tensor | None, gradient: Tensor, rows: Tensor, weights: Tensor
 ) -> tuple[Tensor, Tensor]:
-    return _endpoints[fields[0]].scale(_plan_of(fields, storage, table), gradient, rows, weights)
+    return ENDPOINTS[fields[0]].scale(_plan_of(fields, storage, table), gradient, rows, weights)
 
 
 @scale_op.register_fake
@@ -150,21 +146,14 @@ fold_op.register_autograd(_fold_backward, setup_context=_save_fold)
 
 
 @torch.compiler.assume_constant_result
-def _storage_bytes(number: int, *fields: Any) -> int:
-    """Enough for any token count up to the spec's. A small batch's plan has parts of its own."""
-    core, spec = _endpoints[number].core, PlanSpec(*fields)
-    return sum(core.plan_bytes((spec._replace(num_tokens=n), 0, 0, 0)) for n in (spec.num_tokens, 1, 1))
-
-
-def register(endpoint: Endpoint) -> "Compiled":
-    number = next(_numbers)
-    _endpoints[number] = endpoint
-    return Compiled(number, endpoint.num_ranks)
+def _storage_bytes(num_ranks: int, window_bytes: int, slots: int, *sizes: int) -> int:
+    return _core.most_plan_bytes((*sizes, 1, 0, False, slots, 0), num_ranks, window_bytes)
 
 
 class Compiled:
-    def __init__(self, number: int, num_ranks: int) -> None:
-        self._number, self._num_ranks = number, num_ranks
+    def __init__(self, number: int, num_ranks: int, window_bytes: int = 0) -> None:
+        """Only planning needs `window_bytes`."""
+        self._number, self._num_ranks, self._window_bytes = number, num_ranks, window_bytes
 
     def _naming(self, plan: Plan) -> tuple[list[int], Tensor, Tensor | None]:
         spec = plan._spec
@@ -180,8 +169,8 @@ class Compiled:
         most_tokens = 1
         while most_tokens < spec.num_tokens:
             most_tokens *= 2
-        fixed = [int(field) for field in (*spec[2:6], spec.num_slots)]
-        size = _storage_bytes(int(self._number), spec.routing_kind, most_tokens, *fixed[:4], 0, False, fixed[4], 0)
+        sizes = self._num_ranks, self._window_bytes, spec.num_slots, spec.routing_kind, most_tokens, *spec[2:5]
+        size = _storage_bytes(*[guard_scalar(value) for value in sizes])
         plan = Plan(spec, routing.new_empty(size, dtype=torch.uint8), table, self._num_ranks)
         detached = [array.detach() for array in arrays]
         plan._counts = plan_op(*self._naming(plan), routing, detached, narrowing.format, narrowing.global_scale)

@@ -1,8 +1,10 @@
 """The core's calls on checked tensors: outputs, the current stream and tensor lifetimes."""
 
 import functools
+import itertools
 import math
 import warnings
+import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,6 +21,10 @@ PLAIN = Narrowing()
 _NOT_QUANTISED = (0, 0, 0, 0)
 #: An empty tensor has no address, and yet passing one differs from passing none.
 _SOMEWHERE = 16
+
+#: By number, which is how compiled code names them.
+ENDPOINTS: "weakref.WeakValueDictionary[int, Endpoint]" = weakref.WeakValueDictionary()
+_numbers = itertools.count()
 
 
 class Summing(NamedTuple):
@@ -91,6 +97,8 @@ class Endpoint:
         self._deferred: tuple[Tensor | None, ...] = ()
         self.device = device
         self.num_ranks = core.num_ranks
+        self.number = next(_numbers)
+        ENDPOINTS[self.number] = self
 
     @property
     def core(self) -> _core.Group:

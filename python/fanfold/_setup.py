@@ -26,6 +26,7 @@ class Member(NamedTuple):
     core: _core.Group
     mask: torch.Tensor | None
     waited_ns: torch.Tensor
+    window_bytes: int
 
 
 def refuse_capture(device: torch.device) -> None:
@@ -69,11 +70,11 @@ def connect(peers: Peers, settings: Settings) -> Member:
     window = peers.share(settings.window_bytes)
     owned = window, mask, waited
     core = _core.connect(peers.rank, peers.num_ranks, peers.gather_bytes, window.addresses, owned, options)
-    return Member(core, None if mask is None else mask[0], waited[0])
+    return Member(core, None if mask is None else mask[0], waited[0], settings.window_bytes)
 
 
 def local(ranks: Any, device: torch.device, settings: Settings) -> list[Member]:
     count = _arguments.integer("ranks", ranks, bits=32)
     options, mask, waited = _prepare(count, count, device, settings)
     cores = _core.local(count, (mask, waited), options)
-    return [Member(core, None if mask is None else mask[r], waited[r]) for r, core in enumerate(cores)]
+    return [Member(core, None if mask is None else mask[r], waited[r], settings.window_bytes) for r, core in enumerate(cores)]

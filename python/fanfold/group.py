@@ -2,17 +2,20 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 import torch.distributed as dist
 
-from fanfold import _arguments, _compiled, _core, _eager, _registered, _requests, _setup
+from fanfold import _arguments, _core, _eager, _registered, _requests, _setup
 from fanfold._endpoint import Endpoint
 from fanfold._peers import Peers
 from fanfold.placement import Placement
 from fanfold.plan import BY_TOKEN, Plan
 from fanfold.quantised import QuantisedRows
+
+if TYPE_CHECKING:
+    from fanfold._compiled import Compiled
 
 Tensor = torch.Tensor
 Device = torch.device | str | int | None
@@ -88,7 +91,7 @@ class Group:
     def _attach(self, member: _setup.Member, device: torch.device, family: object) -> None:
         self._endpoint = Endpoint(member.core, device, member.mask is not None)
         self._eager = _eager.Eager(self._endpoint)
-        self._compiled = _compiled.register(self._endpoint)
+        self._window_bytes = member.window_bytes
         self._shared = None
         # Shared by the ranks of a local group.
         self._family = family
@@ -101,6 +104,12 @@ class Group:
         self.mask = member.mask
         #: int64 [ranks]: nanoseconds that this rank has waited for each to join its calls.
         self.waited_ns = member.waited_ns
+
+    def _compiled(self) -> "Compiled":
+        # Imported late, since it brings in PyTorch's compiler, which takes a second.
+        from fanfold._compiled import Compiled
+
+        return Compiled(self._endpoint.number, self.num_ranks, self._window_bytes)
 
     def dispatch(
         self,
@@ -169,7 +178,7 @@ class Group:
             raise
 
         count = len(arrays)
-        calls = self._compiled if compiles else self._eager
+        calls = self._compiled() if compiles else self._eager
         if not is_planned:
             if spec.layout == BY_TOKEN:
                 # The routing travels as one more array, so that servers know what each row chose.
@@ -227,7 +236,7 @@ class Group:
             self.reject()
             raise
         if compiles:
-            tokens, returned = self._compiled.fold(plan, out, summing)
+            tokens, returned = self._compiled().fold(plan, out, summing)
         else:
             tokens, returned = self._eager.fold(plan, out, summing, into, bool(defer))
         return tokens if values is None else (tokens, returned)
