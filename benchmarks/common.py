@@ -7,9 +7,9 @@ import torch
 
 import fanfold
 from fanfold.cli.bench.shapes import Shape
-from fanfold.cli.traffic import Traffic
 from fanfold.cli.ranks import Ranks
 from fanfold.cli.routing import Loads
+from fanfold.cli.traffic import Traffic
 
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 RANKS = Ranks(torch.device("cuda", 0))

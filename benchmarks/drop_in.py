@@ -21,7 +21,11 @@ def compare(shape: Shape) -> None:
         mine = inputs[group.rank]
         buffer = HybridEPBuffer(group, shape.hidden, shape.tokens, shape.experts // shape.ranks)
         routing, probs = indices_to_map(mine.ids, mine.weights, shape.tokens, shape.experts)
-        options = {"probs": probs, "pad_multiple": PAD_MULTIPLE, "num_permuted_tokens": mine.capacity}
+        options = {
+            "probs": probs,
+            "pad_multiple": PAD_MULTIPLE,
+            "num_permuted_tokens": mine.capacity,
+        }
 
         def native() -> tuple[object, fanfold.Plan]:
             return group.dispatch(mine.x, mine.ids, shape.experts, PAD_MULTIPLE, mine.capacity)
@@ -52,8 +56,10 @@ def compare(shape: Shape) -> None:
 
     for name in calls[0]:
         native, drop_in = cost(name, 0), cost(name, 1)
-        print(f"{shape.name:8}{name:24}{native:6.2f} native, {drop_in:6.2f} SM·ms through the "
-              f"drop-in ({drop_in / native - 1:+.1%})")
+        print(
+            f"{shape.name:8}{name:24}{native:6.2f} native, {drop_in:6.2f} SM·ms through the "
+            f"drop-in ({drop_in / native - 1:+.1%})"
+        )
 
 
 if __name__ == "__main__":

@@ -20,19 +20,27 @@ def compare(shape: Shape, sms: int) -> None:
     def calls_of(group: fanfold.Group) -> dict[str, dict[str, Callable[[], object]]]:
         x, ids, weights, capacity = inputs[group.rank]
 
-        def planned(capacity: int = capacity, **options: object) -> tuple[torch.Tensor, fanfold.Plan]:
-            return group.dispatch(x, ids, shape.experts, PAD_MULTIPLE, capacity, **options)
+        def planned(factor: int = 1, **options: object) -> tuple[torch.Tensor, fanfold.Plan]:
+            return group.dispatch(x, ids, shape.experts, PAD_MULTIPLE, factor * capacity, **options)
 
         rows, plan = planned()
-        placed = planned(2 * capacity, placement=placement)[1]
-        compiled = torch.compile(lambda: group.combine(*planned()), fullgraph=True, backend="aot_eager")
+        placed = planned(2, placement=placement)[1]
+        compiled = torch.compile(
+            lambda: group.combine(*planned()), fullgraph=True, backend="aot_eager"
+        )
         return {
             "dispatch": {
                 "plain": lambda: group.dispatch(x, plan),
                 "fp8": lambda: group.dispatch(x, plan, quantise="fp8"),
-                "fp8, scales in columns": lambda: group.dispatch(x, plan, quantise="fp8", scale_layout="columns"),
-                "mxfp8, swizzled": lambda: group.dispatch(x, plan, quantise="mxfp8", scale_layout="swizzled"),
-                "nvfp4, swizzled": lambda: group.dispatch(x, plan, quantise="nvfp4", scale_layout="swizzled", global_scale=one),
+                "fp8, scales in columns": lambda: group.dispatch(
+                    x, plan, quantise="fp8", scale_layout="columns"
+                ),
+                "mxfp8, swizzled": lambda: group.dispatch(
+                    x, plan, quantise="mxfp8", scale_layout="swizzled"
+                ),
+                "nvfp4, swizzled": lambda: group.dispatch(
+                    x, plan, quantise="nvfp4", scale_layout="swizzled", global_scale=one
+                ),
                 "with a placement": lambda: group.dispatch(x, placed),
                 # What autograd runs for a weighted combine.
                 "weighted backward": lambda: group._endpoint.scale(plan, x, rows, weights),
@@ -52,9 +60,13 @@ def compare(shape: Shape, sms: int) -> None:
             times: dict[str, float] = {}
             for name in options:
                 ranks_calls = [each[operation][name] for each in calls]
-                times[name] = time_call(RANKS, groups, lambda g, c=ranks_calls: c[g.rank](), 4, True)
-                print(f"{shape.tokens:5} tokens  {operation:12}{name:24}{times[name]:8.1f} µs"
-                      f"{sms * times[name] / 1e3:7.2f} SM·ms{times[name] / times['plain']:6.2f}x")
+                times[name] = time_call(
+                    RANKS, groups, lambda g, c=ranks_calls: c[g.rank](), 4, True
+                )
+                print(
+                    f"{shape.tokens:5} tokens  {operation:12}{name:24}{times[name]:8.1f} µs"
+                    f"{sms * times[name] / 1e3:7.2f} SM·ms{times[name] / times['plain']:6.2f}x"
+                )
 
 
 if __name__ == "__main__":

@@ -25,7 +25,9 @@ def main() -> None:
             "group.combine(rows, plan, weights)",
             "group.combine(leaf, plan)",
         ):
-            times = timeit.repeat(call, torch.cuda.synchronize, repeat=9, number=CALLS, globals=names)
+            times = timeit.repeat(
+                call, torch.cuda.synchronize, repeat=9, number=CALLS, globals=names
+            )
             print(f"{tokens:5} tokens  {call:44}{sorted(times)[4] / CALLS * 1e6:6.1f} µs")
 
 

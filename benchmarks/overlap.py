@@ -50,8 +50,13 @@ def main() -> None:
         median(*setting) for setting in ((True, False), (False, True), (True, True))
     )
     print(f"fanfold holds {SMS * SHAPE.ranks} SMs")
-    print(f"{SIZE}³ GEMM: {gemm:.2f} ms alone, {gemm_beside:.2f} beside ({gemm_beside / gemm - 1:+.0%})")
-    print(f"round trip: {trip:.2f} ms alone, {trip_beside:.2f} beside ({trip_beside / trip - 1:+.0%})")
+    print(
+        f"{SIZE}³ GEMM: {gemm:.2f} ms alone, {gemm_beside:.2f} beside "
+        f"({gemm_beside / gemm - 1:+.0%})"
+    )
+    print(
+        f"round trip: {trip:.2f} ms alone, {trip_beside:.2f} beside ({trip_beside / trip - 1:+.0%})"
+    )
 
 
 if __name__ == "__main__":

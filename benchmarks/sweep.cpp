@@ -47,30 +47,46 @@ class Settings {
   }
 
  private:
-  std::map<std::string, std::string> words_{
-      {"calls", "plan,dispatch,combine"},
-      {"ranks", "8"}, {"tokens", "4096"}, {"hidden", "7168"}, {"experts", "64"}, {"topk", "8"},
-      {"dtype", "bfloat16"}, {"sms", "2"}, {"bulk", "1"}, {"registered", "0"}, {"trials", "5"},
-      {"warps", ""}, {"slack", ""}, {"least_slots", ""}, {"most_slots", ""}, {"item_bytes", ""},
-      {"part_split", ""}, {"layout", "expert"}, {"window_mib", "64"}};
+  std::map<std::string, std::string> words_{{"calls", "plan,dispatch,combine"},
+                                            {"ranks", "8"},
+                                            {"tokens", "4096"},
+                                            {"hidden", "7168"},
+                                            {"experts", "64"},
+                                            {"topk", "8"},
+                                            {"dtype", "bfloat16"},
+                                            {"sms", "2"},
+                                            {"bulk", "1"},
+                                            {"registered", "0"},
+                                            {"trials", "5"},
+                                            {"warps", ""},
+                                            {"slack", ""},
+                                            {"least_slots", ""},
+                                            {"most_slots", ""},
+                                            {"item_bytes", ""},
+                                            {"part_split", ""},
+                                            {"layout", "expert"},
+                                            {"window_mib", "64"}};
 };
 
 void run_case(const Settings& settings, Workload& workload) {
-  const Overrides overrides{.calls_made = 0,
-                            .retune = [&](auto /*operation*/, Tuning& tuning) { settings.retune(tuning); },
-                            .make_backend = nullptr};
-  Session session(workload, {.gpu = 0,
-                             .sms = settings.number("sms"),
-                             .timeout = std::chrono::seconds(2),
-                             .window_bytes = std::int64_t{settings.number("window_mib")} << 20,
-                             .bulk_copies = settings.number("bulk") != 0,
-                             .overrides = &overrides},
+  const Overrides overrides{
+      .calls_made = 0,
+      .retune = [&](auto /*operation*/, Tuning& tuning) { settings.retune(tuning); },
+      .make_backend = nullptr};
+  Session session(workload,
+                  {.gpu = 0,
+                   .sms = settings.number("sms"),
+                   .timeout = std::chrono::seconds(2),
+                   .window_bytes = std::int64_t{settings.number("window_mib")} << 20,
+                   .bulk_copies = settings.number("bulk") != 0,
+                   .overrides = &overrides},
                   settings.text("layout") == "token" ? Layout::kByToken : Layout::kByExpert,
                   settings.number("registered") != 0);
   session.verify();
   std::istringstream calls(settings.text("calls"));
   for (std::string call; std::getline(calls, call, ',');) {
-    std::cout << " | " << call << ' ' << session.microseconds(call, settings.number("trials")) << " us";
+    std::cout << " | " << call << ' ' << session.microseconds(call, settings.number("trials"))
+              << " us";
   }
 }
 

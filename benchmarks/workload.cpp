@@ -24,7 +24,8 @@ constexpr int kMostQueuedRanks = 32;
 template <class T>
 std::shared_ptr<void> upload(const std::vector<T>& values) {
   auto memory = gpu::allocate_device_memory(values.size() * sizeof(T));
-  check(cudaMemcpy(memory.get(), values.data(), values.size() * sizeof(T), cudaMemcpyDefault), "copy");
+  check(cudaMemcpy(memory.get(), values.data(), values.size() * sizeof(T), cudaMemcpyDefault),
+        "copy");
   return memory;
 }
 
@@ -42,10 +43,11 @@ std::shared_ptr<CUevent_st> make_event() {
 std::shared_ptr<CUgraphExec_st> capture(Stream stream, const std::function<void()>& action) {
   check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), "begin a capture");
   action();
-  const auto graph = make_handle([&](cudaGraph_t* made) { return cudaStreamEndCapture(stream, made); },
-                                 cudaGraphDestroy);
-  auto ready = make_handle([&](cudaGraphExec_t* made) { return cudaGraphInstantiate(made, graph.get()); },
-                           cudaGraphExecDestroy);
+  const auto graph = make_handle(
+      [&](cudaGraph_t* made) { return cudaStreamEndCapture(stream, made); }, cudaGraphDestroy);
+  auto ready =
+      make_handle([&](cudaGraphExec_t* made) { return cudaGraphInstantiate(made, graph.get()); },
+                  cudaGraphExecDestroy);
   check(cudaGraphUpload(ready.get(), stream), "upload a graph");
   return ready;
 }
@@ -82,7 +84,8 @@ Workload::Workload(const Shape& shape) : shape_(shape), arrays_(shape.ranks) {
   const std::int64_t row_bytes = format().row_bytes;
   for (int rank = 0; Arrays& arrays : arrays_) {
     std::vector<std::byte> tokens;
-    for (int i = 0; i < kDistinctTokens; ++i) std::ranges::copy(token(rank, i, 1), back_inserter(tokens));
+    for (int i = 0; i < kDistinctTokens; ++i)
+      std::ranges::copy(token(rank, i, 1), back_inserter(tokens));
     const auto pattern = upload(tokens);
     arrays.x = gpu::allocate_device_memory(shape.tokens * row_bytes);
     for (int i = 0; i < shape.tokens; i += kDistinctTokens) {
@@ -110,7 +113,8 @@ std::vector<std::byte> Workload::token(int rank, int index, int factor) const {
   const auto write = [&]<class T>(T /*format*/) {
     for (int i = 0; i < shape_.hidden; ++i) {
       // Small integers, so that every sum is exact.
-      const auto bits = T::narrow(static_cast<float>((static_cast<int>(random() % 15) - 7) * factor));
+      const auto bits =
+          T::narrow(static_cast<float>((static_cast<int>(random() % 15) - 7) * factor));
       std::memcpy(&bytes[i * sizeof(bits)], &bits, sizeof(bits));
     }
   };
@@ -120,7 +124,8 @@ std::vector<std::byte> Workload::token(int rank, int index, int factor) const {
   return bytes;
 }
 
-Session::Session(const Workload& workload, const GroupOptions& options, Layout layout, bool registered)
+Session::Session(const Workload& workload, const GroupOptions& options, Layout layout,
+                 bool registered)
     : workload_(workload),
       layout_(layout),
       groups_(Group::local(workload.shape().ranks, options)),
@@ -132,8 +137,10 @@ Session::Session(const Workload& workload, const GroupOptions& options, Layout l
     const std::int64_t row_bytes = workload.format().row_bytes;
     check(cudaMemset(arrays.y.get(), 0xFF, workload.shape().tokens * row_bytes), "clear");
     if (!registered) continue;
-    group.register_memory(std::vector(groups_.size(), arrays.x.get()), workload.shape().tokens * row_bytes);
-    group.register_memory(std::vector(groups_.size(), arrays.rows.get()), arrays.num_rows * row_bytes);
+    group.register_memory(std::vector(groups_.size(), arrays.x.get()),
+                          workload.shape().tokens * row_bytes);
+    group.register_memory(std::vector(groups_.size(), arrays.rows.get()),
+                          arrays.num_rows * row_bytes);
   }
   check(cudaDeviceSynchronize(), "set up");
 }
@@ -164,7 +171,9 @@ void Session::make(const std::string& call, int rank) {
   if (call == "dispatch") {
     group.dispatch(plan, {tokens}, stream);
   } else if (call == "combine" || call == "weighted" || call == "round-trip") {
-    group.combine(plan, {{format, arrays.rows.get(), arrays.y.get()}, call == "weighted" ? weights : nullptr}, stream);
+    group.combine(
+        plan, {{format, arrays.rows.get(), arrays.y.get()}, call == "weighted" ? weights : nullptr},
+        stream);
   } else if (call == "backward") {
     group.combine_backward(plan, {format, arrays.x.get(), arrays.row_gradients.get()},
                            arrays.rows.get(),
@@ -175,7 +184,8 @@ void Session::make(const std::string& call, int rank) {
 }
 
 void Session::on_all_ranks(const std::function<void(int)>& action) {
-  const auto policy = groups_.size() > kMostQueuedRanks ? std::launch::async : std::launch::deferred;
+  const auto policy =
+      groups_.size() > kMostQueuedRanks ? std::launch::async : std::launch::deferred;
   std::vector<std::future<void>> ranks;
   ranks.reserve(groups_.size());
   for (const Group& group : groups_) ranks.push_back(std::async(policy, action, group.rank()));
@@ -191,7 +201,8 @@ int Session::rows_of(int rank, int token) const {
   if (layout_ != Layout::kByToken) return shape.top_k;
   std::set<std::int64_t> servers;
   for (int k = 0; k < shape.top_k; ++k) {
-    servers.insert(workload_.arrays(rank).host_ids[token * shape.top_k + k] / (shape.experts / shape.ranks));
+    servers.insert(workload_.arrays(rank).host_ids[token * shape.top_k + k] /
+                   (shape.experts / shape.ranks));
   }
   return static_cast<int>(servers.size());
 }
@@ -206,8 +217,10 @@ void Session::verify() {
   for (int rank = 0; rank < shape.ranks; ++rank) {
     for (const int index : {0, shape.tokens / 3, shape.tokens - 1}) {
       const auto* y = static_cast<const std::byte*>(workload_.arrays(rank).y.get());
-      check(cudaMemcpy(found.data(), y + index * found.size(), found.size(), cudaMemcpyDefault), "copy");
-      if (found != workload_.token(rank, index, rows_of(rank, index))) throw Error("a round trip is wrong");
+      check(cudaMemcpy(found.data(), y + index * found.size(), found.size(), cudaMemcpyDefault),
+            "copy");
+      if (found != workload_.token(rank, index, rows_of(rank, index)))
+        throw Error("a round trip is wrong");
     }
   }
 }
@@ -223,7 +236,8 @@ double Session::microseconds(const std::string& call, int trials) {
   std::vector<std::shared_ptr<CUgraphExec_st>> graphs;
   std::vector<std::array<std::shared_ptr<CUevent_st>, 2>> events;
   for (int rank = 0; rank < shape.ranks; ++rank) {
-    if (shape.ranks <= kMostQueuedRanks) graphs.push_back(capture(stream_of(rank), [&] { make_all(rank); }));
+    if (shape.ranks <= kMostQueuedRanks)
+      graphs.push_back(capture(stream_of(rank), [&] { make_all(rank); }));
     events.push_back({make_event(), make_event()});
   }
 
@@ -232,7 +246,8 @@ double Session::microseconds(const std::string& call, int trials) {
     // The first pass lines the ranks up.
     for (int pass = 0; pass < 2; ++pass) {
       on_all_ranks([&](int rank) {
-        graphs.empty() ? make_all(rank) : check(cudaGraphLaunch(graphs[rank].get(), stream_of(rank)), "replay");
+        graphs.empty() ? make_all(rank)
+                       : check(cudaGraphLaunch(graphs[rank].get(), stream_of(rank)), "replay");
         check(cudaEventRecord(events[rank][pass].get(), stream_of(rank)), "record");
       });
     }

@@ -61,7 +61,9 @@ def train(dispatcher: dict[str, str]) -> list[float]:
         loss.backward()
         sums = torch.cat([parameter.grad.flatten() for parameter in replicated]).float()
         dist.all_reduce(sums)
-        for parameter, part in zip(replicated, sums.split([p.numel() for p in replicated]), strict=True):
+        for parameter, part in zip(
+            replicated, sums.split([p.numel() for p in replicated]), strict=True
+        ):
             parameter.grad.copy_(part.view_as(parameter))
         optimizer.step()
         losses.append(loss.item())

@@ -1,6 +1,6 @@
 """Trains a small MoE on four ranks, and the same model in one process for comparison.
 
-    python examples/train_moe.py [cpu|cuda]
+python examples/train_moe.py [cpu|cuda]
 """
 
 import copy
@@ -47,7 +47,9 @@ def train(model: Model, x: torch.Tensor, group: fanfold.Group | None = None) -> 
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
     losses = []
     for batch in x:
-        loss = F.mse_loss(model(batch), batch.roll(1, 1).abs(), reduction="sum") / (RANKS * TOKENS * HIDDEN)
+        loss = F.mse_loss(model(batch), batch.roll(1, 1).abs(), reduction="sum") / (
+            RANKS * TOKENS * HIDDEN
+        )
         optimizer.zero_grad()
         loss.backward()
         if group is not None:
@@ -68,7 +70,9 @@ def main() -> None:
     def train_rank(group: fanfold.Group) -> list[float]:
         model = copy.deepcopy(whole)
         model.experts = experts = fanfold.nn.Experts(group, EXPERTS, HIDDEN, INTERMEDIATE)
-        experts.load_state_dict({name: experts.shard.take(w) for name, w in whole.experts.named_parameters()})
+        experts.load_state_dict(
+            {name: experts.shard.take(w) for name, w in whole.experts.named_parameters()}
+        )
         return train(model, x.chunk(RANKS, dim=1)[group.rank], group)
 
     sharded, plain = fanfold.run(groups, train_rank)[0], train(whole, x)

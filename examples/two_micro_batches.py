@@ -16,7 +16,9 @@ CAPACITY = 2 * TOKENS * TOP_K
 Batch = tuple[torch.Tensor, torch.Tensor]
 
 
-def one_after_another(group: fanfold.Group, batches: list[Batch], w: torch.Tensor) -> list[torch.Tensor]:
+def one_after_another(
+    group: fanfold.Group, batches: list[Batch], w: torch.Tensor
+) -> list[torch.Tensor]:
     results = []
     for x, ids in batches:
         rows, plan = group.dispatch(x, ids, EXPERTS, pad_multiple=8, capacity=CAPACITY)
@@ -49,7 +51,9 @@ def run_rank(group: fanfold.Group) -> bool:
     def normal(*shape: int) -> torch.Tensor:
         return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
-    batches = [(normal(TOKENS, HIDDEN), normal(TOKENS, EXPERTS).topk(TOP_K).indices) for _ in range(2)]
+    batches = [
+        (normal(TOKENS, HIDDEN), normal(TOKENS, EXPERTS).topk(TOP_K).indices) for _ in range(2)
+    ]
     w = normal(EXPERTS // RANKS, HIDDEN, HIDDEN).transpose(1, 2)
     results = overlapped(group, batches, w), one_after_another(group, batches, w)
     group.check()

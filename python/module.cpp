@@ -44,7 +44,10 @@ std::vector<void*> pointers(const std::vector<Address>& addresses) {
 
 Payload to_payload(const PayloadTuple& tuple) {
   const auto [dtype, row_bytes, from, pitch, to, layout] = tuple;
-  return {{static_cast<DType>(dtype), row_bytes}, pointer(from), pointer(to), pitch,
+  return {{static_cast<DType>(dtype), row_bytes},
+          pointer(from),
+          pointer(to),
+          pitch,
           static_cast<WordLayout>(layout)};
 }
 
@@ -68,9 +71,13 @@ struct Planning {
 
 Planning to_planning(const PlanningTuple& tuple) {
   const auto& [spec, data, table, storage] = tuple;
-  const auto& [kind, tokens, columns, experts, layout, pad_multiple, capacity, drops, slots, print] = spec;
+  const auto& [kind, tokens, columns, experts, layout, pad_multiple, capacity, drops, slots,
+               print] = spec;
   return {{static_cast<RoutingKind>(kind), pointer(data), tokens, columns, experts},
-          {pad_multiple, capacity, drops ? Overflow::kDrop : Overflow::kRaise, static_cast<Layout>(layout),
+          {pad_multiple,
+           capacity,
+           drops ? Overflow::kDrop : Overflow::kRaise,
+           static_cast<Layout>(layout),
            {pointer<std::int32_t>(table), slots, static_cast<std::uint64_t>(print)}},
           pointer(storage)};
 }
@@ -85,8 +92,10 @@ bool python_was_interrupted() {
 
 Bootstrap to_bootstrap(int rank, int num_ranks, const nb::callable& all_gather) {
   return {rank, num_ranks, [&](std::span<const std::byte> mine, std::span<std::byte> all) {
-            const auto gathered = nb::cast<nb::bytes>(all_gather(nb::bytes(mine.data(), mine.size())));
-            if (gathered.size() != all.size()) throw MismatchError("ranks are at different steps of set-up");
+            const auto gathered =
+                nb::cast<nb::bytes>(all_gather(nb::bytes(mine.data(), mine.size())));
+            if (gathered.size() != all.size())
+              throw MismatchError("ranks are at different steps of set-up");
             std::copy_n(static_cast<const std::byte*>(gathered.data()), all.size(), all.begin());
           }};
 }
@@ -145,11 +154,18 @@ void bind_errors(nb::module_& module) {
 
 void bind_set_up(nb::module_& module) {
   nb::class_<GroupOptions>(module, "Options")
-      .def("__init__", [](GroupOptions* self, std::optional<int> gpu, std::optional<int> sms,
-                          double timeout, std::int64_t window_bytes, bool bulk_copies, Address mask, Address waited_ns) {
-        new (self) GroupOptions{gpu,         sms, std::chrono::duration<double>(timeout), window_bytes,
-                                bulk_copies, pointer<std::int32_t>(mask), pointer<std::int64_t>(waited_ns), python_was_interrupted};
-      });
+      .def("__init__",
+           [](GroupOptions* self, std::optional<int> gpu, std::optional<int> sms, double timeout,
+              std::int64_t window_bytes, bool bulk_copies, Address mask, Address waited_ns) {
+             new (self) GroupOptions{gpu,
+                                     sms,
+                                     std::chrono::duration<double>(timeout),
+                                     window_bytes,
+                                     bulk_copies,
+                                     pointer<std::int32_t>(mask),
+                                     pointer<std::int64_t>(waited_ns),
+                                     python_was_interrupted};
+           });
   module.def("check_options", &Group::check_options);
 
   module.def("connect", [](int rank, int num_ranks, const nb::callable& all_gather,
@@ -166,37 +182,43 @@ void bind_set_up(nb::module_& module) {
     }
     return members;
   });
-  module.def("share_host_memory", [](int rank, int num_ranks, const nb::callable& all_gather,
-                                     std::size_t num_bytes) {
-    using Owner = std::shared_ptr<void>;
-    std::vector<nb::ndarray<nb::pytorch, std::uint8_t>> views;
-    for (const Owner& view : share_host_memory(to_bootstrap(rank, num_ranks, all_gather),
-                                               static_cast<std::int64_t>(num_bytes))) {
-      const nb::capsule owner(new Owner(view), [](void* p) noexcept { delete static_cast<Owner*>(p); });
-      views.emplace_back(view.get(), 1, &num_bytes, owner);
-    }
-    return views;
-  });
+  module.def("share_host_memory",
+             [](int rank, int num_ranks, const nb::callable& all_gather, std::size_t num_bytes) {
+               using Owner = std::shared_ptr<void>;
+               std::vector<nb::ndarray<nb::pytorch, std::uint8_t>> views;
+               for (const Owner& view : share_host_memory(to_bootstrap(rank, num_ranks, all_gather),
+                                                          static_cast<std::int64_t>(num_bytes))) {
+                 const nb::capsule owner(new Owner(view),
+                                         [](void* p) noexcept { delete static_cast<Owner*>(p); });
+                 views.emplace_back(view.get(), 1, &num_bytes, owner);
+               }
+               return views;
+             });
 }
 
 void bind_plan(nb::module_& module) {
-  module.def("placement_table", [](const std::vector<std::int64_t>& slots, std::int64_t num_experts) {
-    const PlacementTable table = placement_table(slots, num_experts);
-    return std::pair(table.words, static_cast<std::int64_t>(table.fingerprint));
-  });
-  module.def("most_plan_bytes", [](const SpecTuple& spec, int num_ranks, std::int64_t window_bytes) {
-    const Planning planning = to_planning({spec, 0, 0, 0});
-    return most_plan_bytes(planning.routing, planning.options, num_ranks, window_bytes);
-  });
-  module.def("window_bytes_for", [](int num_ranks, std::int64_t num_tokens, std::int64_t top_k,
-                                    std::int64_t num_experts, std::int64_t row_bytes, bool masking) {
-    return window_bytes_for({num_ranks, num_tokens, top_k, num_experts, row_bytes, masking});
-  });
+  module.def("placement_table",
+             [](const std::vector<std::int64_t>& slots, std::int64_t num_experts) {
+               const PlacementTable table = placement_table(slots, num_experts);
+               return std::pair(table.words, static_cast<std::int64_t>(table.fingerprint));
+             });
+  module.def("most_plan_bytes",
+             [](const SpecTuple& spec, int num_ranks, std::int64_t window_bytes) {
+               const Planning planning = to_planning({spec, 0, 0, 0});
+               return most_plan_bytes(planning.routing, planning.options, num_ranks, window_bytes);
+             });
+  module.def(
+      "window_bytes_for", [](int num_ranks, std::int64_t num_tokens, std::int64_t top_k,
+                             std::int64_t num_experts, std::int64_t row_bytes, bool masking) {
+        return window_bytes_for({num_ranks, num_tokens, top_k, num_experts, row_bytes, masking});
+      });
   nb::class_<Plan>(module, "Plan")
       .def_prop_ro("num_rows", &Plan::num_rows)
-      .def_prop_ro("tokens_per_expert",
-                   [](const Plan& plan) { return std::bit_cast<Address>(plan.tokens_per_expert()); })
-      .def_prop_ro("offsets", [](const Plan& plan) { return std::bit_cast<Address>(plan.offsets()); })
+      .def_prop_ro(
+          "tokens_per_expert",
+          [](const Plan& plan) { return std::bit_cast<Address>(plan.tokens_per_expert()); })
+      .def_prop_ro("offsets",
+                   [](const Plan& plan) { return std::bit_cast<Address>(plan.offsets()); })
       .def_prop_ro("num_dropped",
                    [](const Plan& plan) { return std::bit_cast<Address>(plan.num_dropped()); });
 }
@@ -229,8 +251,9 @@ void bind_planning(nb::class_<Member>& member) {
 }
 
 void bind_calls(nb::class_<Member>& member) {
-  member.def("dispatch", [](const Member& self, const Plan& plan, const std::vector<PayloadTuple>& tuples,
-                            Address from, Address to, const QuantiseTuple& quantise, bool defer, Address stream) {
+  member.def("dispatch", [](const Member& self, const Plan& plan,
+                            const std::vector<PayloadTuple>& tuples, Address from, Address to,
+                            const QuantiseTuple& quantise, bool defer, Address stream) {
     const std::vector<Payload> payloads = to_payloads(tuples);
     self.call([&](Group& group) {
       group.dispatch(plan, {payloads, to_values(from, to), to_quantise(quantise), defer},
@@ -238,19 +261,22 @@ void bind_calls(nb::class_<Member>& member) {
     });
   });
   member.def("combine", [](const Member& self, const Plan& plan, const PayloadTuple& payload,
-                           const std::array<Address, 5>& addresses, bool invariant, bool defer, Address stream) {
+                           const std::array<Address, 5>& addresses, bool invariant, bool defer,
+                           Address stream) {
     const auto [weights, from, to, addend, second_addend] = addresses;
-    const Combine combine{to_payload(payload), pointer<float>(weights), to_values(from, to),
-                          {pointer(addend), pointer(second_addend)}, invariant, defer};
+    const Combine combine{to_payload(payload), pointer<float>(weights),
+                          to_values(from, to), {pointer(addend), pointer(second_addend)},
+                          invariant,           defer};
     self.call([&](Group& group) { group.combine(plan, combine, pointer<CUstream_st>(stream)); });
   });
-  member.def("combine_backward", [](const Member& self, const Plan& plan, const PayloadTuple& payload,
-                                    Address rows, Address from, Address to, Address stream) {
-    self.call([&](Group& group) {
-      group.combine_backward(plan, to_payload(payload), pointer(rows), to_values(from, to),
-                             pointer<CUstream_st>(stream));
-    });
-  });
+  member.def("combine_backward",
+             [](const Member& self, const Plan& plan, const PayloadTuple& payload, Address rows,
+                Address from, Address to, Address stream) {
+               self.call([&](Group& group) {
+                 group.combine_backward(plan, to_payload(payload), pointer(rows),
+                                        to_values(from, to), pointer<CUstream_st>(stream));
+               });
+             });
 }
 
 void bind_group(nb::module_& module) {
@@ -285,16 +311,17 @@ NB_MODULE(_core, module) {
   nanobind::set_leak_warnings(false);
   module.attr("BUILT_WITH_CUDA") = FANFOLD_WITH_CUDA != 0;
 #if FANFOLD_WITH_CUDA
-  module.def("copy_on_one_sm", [](fanfold::Address to, fanfold::Address from, std::int64_t num_bytes,
-                                  fanfold::Address stream) {
+  module.def("copy_on_one_sm", [](fanfold::Address to, fanfold::Address from,
+                                  std::int64_t num_bytes, fanfold::Address stream) {
     using fanfold::pointer;
     fanfold::copy_on_one_sm(pointer(to), pointer(from), num_bytes, pointer<CUstream_st>(stream));
   });
 #endif
   module.attr("MIN_WINDOW_BYTES") = fanfold::kMinWindowBytes;
   module.attr("DEFAULT_WINDOW_BYTES") = fanfold::kDefaultWindowBytes;
-  module.def("dtype_code",
-             [](std::string_view name) { return static_cast<int>(fanfold::dtype_from_name(name)); });
+  module.def("dtype_code", [](std::string_view name) {
+    return static_cast<int>(fanfold::dtype_from_name(name));
+  });
   fanfold::bind_errors(module);
   fanfold::bind_set_up(module);
   fanfold::bind_plan(module);

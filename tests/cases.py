@@ -74,7 +74,12 @@ class Case:
     @functools.cached_property
     def layouts(self):
         return reference.layouts(
-            self.routings, self.num_experts, self.pad_multiple, self.capacity, self.layout, self.slots
+            self.routings,
+            self.num_experts,
+            self.pad_multiple,
+            self.capacity,
+            self.layout,
+            self.slots,
         )
 
     def num_rows(self, rank):
@@ -126,7 +131,9 @@ class Case:
             self.numbers[rank].to(device) if self.weighted else None,
             addend=[addend.to(device) for addend in self.addends(rank)],
             invariant=self.invariant,
-            values=self.row_values(rank).view(plan.row_shape).to(device) if self.with_values else None,
+            values=self.row_values(rank).view(plan.row_shape).to(device)
+            if self.with_values
+            else None,
             defer=self.defer,
         )
         group.receive()
@@ -134,7 +141,13 @@ class Case:
 
     def round_trip(self, group):
         rows, plan = self.dispatch(group)
-        return rows, self.combine(group, plan), plan.tokens_per_expert, plan.offsets, plan.num_dropped
+        return (
+            rows,
+            self.combine(group, plan),
+            plan.tokens_per_expert,
+            plan.offsets,
+            plan.num_dropped,
+        )
 
     def specified(self, rank, array):
         """The rows of an output that must equal the reference's, with zeros in the gaps."""
@@ -159,7 +172,9 @@ class Case:
             assert_same_bits(values, reference.combine_values(sent, self.layouts, rank, shape))
         weights = self.numbers[rank] if self.weighted else None
         how = weights, self.addends(rank), self.invariant
-        assert_same_bits(y, reference.combine(self._outputs, self.layouts, rank, self.tokens[rank], *how))
+        assert_same_bits(
+            y, reference.combine(self._outputs, self.layouts, rank, self.tokens[rank], *how)
+        )
 
     @functools.cached_property
     def _outputs(self):

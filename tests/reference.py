@@ -55,7 +55,9 @@ def layouts(routings, num_experts, pad_multiple=1, capacity=None, kind="expert",
     for rank in range(len(routings)):
         layout = Layout([], [], [], 0, [])
         for index, segment in enumerate(segments[rank * each : (rank + 1) * each]):
-            limit = 2**31 if capacity is None else capacity * (index + 1 if kind == "strided" else 1)
+            limit = (
+                2**31 if capacity is None else capacity * (index + 1 if kind == "strided" else 1)
+            )
             kept = min(len(segment), limit - len(layout.sources))
             layout.sources += segment + [None] * (-len(segment) % pad_multiple)
             del layout.sources[limit:]
@@ -110,7 +112,9 @@ def combine(rows, all_layouts, owner, num_tokens, weights=None, addends=(), inva
             if source is not None and source[0] == owner:
                 _, token, column = source
                 weight = 1.0 if weights is None else weights[token, column].item()
-                terms[token].setdefault(column if invariant else server, []).append((column, weight, rows[server][row]))
+                terms[token].setdefault(column if invariant else server, []).append(
+                    (column, weight, rows[server][row])
+                )
 
     dtype = rows[0].dtype
     result = torch.zeros((num_tokens, *rows[0].shape[1:]), dtype=dtype)
@@ -122,7 +126,9 @@ def combine(rows, all_layouts, owner, num_tokens, weights=None, addends=(), inva
             partial = run[0] if len(run) == 1 else (1.0, _weighted_sum(run, dtype))
             partials.append((columns[-1], partial))
         if partials:
-            result[token] = _weighted_sum([a for _, a in sorted(partials, key=lambda a: a[0])], dtype)
+            result[token] = _weighted_sum(
+                [a for _, a in sorted(partials, key=lambda a: a[0])], dtype
+            )
     return result
 
 

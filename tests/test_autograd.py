@@ -115,7 +115,9 @@ def test_values_have_gradients_when_they_travel_back_or_alone(world):
         ids = torch.tensor([[0, 1], [1, -1]], device=group.device)
         values = torch.ones(2, 2, device=group.device, requires_grad=True)
         (rows, row_values), plan = group.dispatch(ids.float(), ids, 2, values=values)
-        _, returned = group.combine(rows, plan, values.detach(), values=row_values * (group.rank + 2))
+        _, returned = group.combine(
+            rows, plan, values.detach(), values=row_values * (group.rank + 2)
+        )
         returned.sum().backward()
         return values.grad.tolist()
 

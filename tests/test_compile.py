@@ -26,12 +26,18 @@ def test_gradients_of_a_compiled_layer(processes, weighting):
 
 def test_inductor_with_activation_checkpointing(processes):
     case = Case((23, 9), 40, 2, 3, torch.float32, 4, capacity=80, weighted=True)
-    check_gradients(processes, case, compiled(lambda *a: checkpoint(layer, *a, use_reentrant=False), "inductor"))
+    check_gradients(
+        processes, case, compiled(lambda *a: checkpoint(layer, *a, use_reentrant=False), "inductor")
+    )
 
 
 def test_one_rank_may_run_eagerly_while_another_is_compiled(processes):
     case = Case((23, 9), 40, 2, 3, torch.float32, 4, capacity=80, weighted=True)
-    check_gradients(processes, case, lambda c, group, *a: (compiled(layer) if group.rank else layer)(c, group, *a))
+    check_gradients(
+        processes,
+        case,
+        lambda c, group, *a: (compiled(layer) if group.rank else layer)(c, group, *a),
+    )
 
 
 def test_every_option_compiles_and_token_counts_may_change(device):
@@ -40,7 +46,9 @@ def test_every_option_compiles_and_token_counts_may_change(device):
     placement = fanfold.Placement([[2, 0, 1, 0]], 3, device)
 
     def everything(x, ids):
-        rows, plan = group.dispatch(x, ids, capacity=32, layout="strided", placement=placement, quantise="fp8")
+        rows, plan = group.dispatch(
+            x, ids, capacity=32, layout="strided", placement=placement, quantise="fp8"
+        )
         y = group.combine(rows.dequantise(), plan, addend=x, invariant=True)
         _, by_token = group.dispatch(x, ids, 3, capacity=len(x), layout="token")
         return y, plan.tokens_per_expert, by_token.local_experts, plan
@@ -52,7 +60,9 @@ def test_every_option_compiles_and_token_counts_may_change(device):
         (*actual, plan), (*expected, _) = fast(x, ids), everything(x, ids)
         torch.testing.assert_close(actual, expected, rtol=0, atol=0)
         assert torch.autograd.grad(actual[0].sum(), x)[0].unique().tolist() == [3]
-        assert group.combine(group.dispatch(torch.ones_like(x), plan)[0], plan).unique().tolist() == [2]
+        assert group.combine(
+            group.dispatch(torch.ones_like(x), plan)[0], plan
+        ).unique().tolist() == [2]
 
 
 def test_one_compiled_function_serves_many_groups_and_sizes():

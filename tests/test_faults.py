@@ -17,7 +17,11 @@ from worlds import TIMEOUT, Pool, in_processes, python, to_host
 
 
 def shared_mappings(process="self"):
-    return [line for line in pathlib.Path(f"/proc/{process}/maps").read_text().splitlines() if "memfd:fanfold" in line]
+    return [
+        line
+        for line in pathlib.Path(f"/proc/{process}/maps").read_text().splitlines()
+        if "memfd:fanfold" in line
+    ]
 
 
 @pytest.mark.parametrize("when", ["before a call", "in mid-transfer"])
@@ -31,7 +35,9 @@ def test_survivors_name_a_killed_rank_and_form_a_smaller_group(device, when):
         ids = torch.arange(3, device=device).expand(4000, 3)
         rows, plan = group.dispatch(x, ids, 3)
         if rank == 2:
-            threading.Timer(0.3 * (when != "before a call"), os.kill, (os.getpid(), signal.SIGKILL)).start()
+            threading.Timer(
+                0.3 * (when != "before a call"), os.kill, (os.getpid(), signal.SIGKILL)
+            ).start()
             time.sleep(5 * (when == "before a call"))
 
         def keep_going():
@@ -96,7 +102,11 @@ def test_shared_memory_has_no_name_is_private_and_goes_with_its_group():
         with fanfold.Group(device="cpu") as group:
             group.empty(10)
             new = [line for line in shared_mappings() if line.endswith("(deleted)")][before:]
-            modes = {os.stat(f"/proc/self/map_files/{line.split()[0]}").st_mode & 0o777 for line in new} if os.geteuid() == 0 else {0o600}
+            modes = (
+                {os.stat(f"/proc/self/map_files/{line.split()[0]}").st_mode & 0o777 for line in new}
+                if os.geteuid() == 0
+                else {0o600}
+            )
         return len(new), modes, len(shared_mappings()) - before
 
     assert in_processes(2, task) == [(4, {0o600}, 0)] * 2
@@ -127,7 +137,9 @@ def test_a_failed_deferred_call_leaves_nan(threads):
     def body(group):
         ids = torch.full((2, 1), 7 * group.rank, device=group.device)
         x = torch.ones(2, 128, dtype=torch.bfloat16, device=group.device)
-        (rows, values), plan = group.dispatch(x, ids, 2, capacity=4, values=ids, quantise="fp8", defer=True)
+        (rows, values), plan = group.dispatch(
+            x, ids, 2, capacity=4, values=ids, quantise="fp8", defer=True
+        )
         with pytest.raises(fanfold.RoutingError):
             group.check()
         outputs = rows.elements.float(), rows.scales, values
@@ -142,7 +154,9 @@ def test_two_groups_at_once_do_not_mix(device):
     results = [None] * 2
 
     def use(index):
-        trips = fanfold.run(families[index], lambda g: [cases[index].round_trip(g) for _ in range(20)])
+        trips = fanfold.run(
+            families[index], lambda g: [cases[index].round_trip(g) for _ in range(20)]
+        )
         results[index] = to_host(trips)
 
     users = [threading.Thread(target=use, args=(index,)) for index in range(2)]
@@ -158,8 +172,16 @@ def test_two_groups_at_once_do_not_mix(device):
 def test_rows_past_four_gigabytes(threads):
     def body(group):
         count = 37_500 * (group.rank == 1)
-        x = torch.arange(count, device=group.device).remainder(251).bfloat16()[:, None].expand(-1, 7168).contiguous()
-        rows, plan = group.dispatch(x, torch.zeros(count, 8, dtype=torch.int32, device=group.device), 2)
+        x = (
+            torch.arange(count, device=group.device)
+            .remainder(251)
+            .bfloat16()[:, None]
+            .expand(-1, 7168)
+            .contiguous()
+        )
+        rows, plan = group.dispatch(
+            x, torch.zeros(count, 8, dtype=torch.int32, device=group.device), 2
+        )
         expected = torch.arange(len(rows), device=group.device).div(8, rounding_mode="floor") % 251
         is_exact = all(torch.equal(extreme.long(), expected) for extreme in rows.aminmax(dim=1))
         return len(rows), is_exact, torch.equal(group.combine(rows, plan), 8 * x)
@@ -198,34 +220,36 @@ def test_a_thousand_transfers_of_new_values(tokens, in_graph):
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [2000, 8], ids=["ring", "direct"])
 def test_calls_run_on_whatever_sms_are_free(tokens):
-    """The SMs are held by a call of another group, which waits until this group is done."""
-    case = Case((tokens, tokens), 256, capacity=3 * tokens + 20)
-    groups = fanfold.Group.local(2, "cuda", sms=1000, timeout=TIMEOUT)
-    blockers = fanfold.Group.local(2, "cuda", sms=1000, timeout=TIMEOUT) + fanfold.Group.local(2, "cuda", sms=groups[0].sms - 4, timeout=TIMEOUT)
+    """All but four SMs are held by calls whose peers come only when this call is done."""
+    case = Case((tokens,), 256, capacity=3 * tokens + 20, weighted=True)
+    (group,) = fanfold.Group.local(1, "cuda", sms=1000, timeout=TIMEOUT)
+    pairs = [fanfold.Group.local(2, "cuda", sms=group.sms // 2 - 2, timeout=TIMEOUT) for _ in "ab"]
+    trip = Replayable(group, case).capture()
+    x = torch.ones(4096, 256, device="cuda")
+    ids = torch.zeros(4096, 1, dtype=torch.int64, device="cuda")
+    plans = [fanfold.run(pair, lambda member: member.dispatch(x, ids, 2)[1]) for pair in pairs]
+    streams = [torch.cuda.Stream() for _ in range(5)]
+    outputs = [[], []]
 
-    case.weighted = True
-    trips = [Replayable(group, case).capture() for group in groups]
-    holds = [Replayable(group, Case((1, 1), 256, capacity=8)).capture() for group in blockers]
-    streams = [torch.cuda.Stream() for _ in range(6)]
+    def hold(rank):
+        for index, pair in enumerate(pairs):
+            with torch.cuda.stream(streams[2 * rank + index]):
+                outputs[rank].append(pair[rank].dispatch(x, plans[index][rank])[0])
 
-    def replay(trip, stream):
-        with torch.cuda.stream(streams[stream]):
-            trip.graph.replay()
-
+    # A first pass leaves memory with each stream, since allocating may wait for the device.
+    hold(0), hold(1)
     torch.cuda.synchronize()
-    replay(holds[0], 2)
-    replay(holds[2], 4)
+    outputs = [[], []]
+    hold(0)
     time.sleep(0.05)
-    replay(trips[0], 0)
-    replay(trips[1], 1)
-    for stream in streams[:2]:
-        stream.synchronize()
-    replay(holds[1], 3)
-    replay(holds[3], 5)
+    with torch.cuda.stream(streams[4]):
+        trip.graph.replay()
+    streams[4].synchronize()
+    hold(1)
     torch.cuda.synchronize()
-    for group in (*groups, *blockers):
-        group.check()
-    case.check(to_host([trip.results for trip in trips]))
+    for each in (group, *pairs[0], *pairs[1]):
+        each.check()
+    case.check(to_host([trip.results]))
 
 
 LAZY_LOADING = """
@@ -249,4 +273,7 @@ for tokens in (4, 4000):
 
 @pytest.mark.gpu
 def test_a_first_call_loads_nothing_while_a_peer_waits():
-    assert python("-c", LAZY_LOADING, env=os.environ | {"CUDA_MODULE_LOADING": "LAZY"}).split() == ["2.0"] * 6
+    assert (
+        python("-c", LAZY_LOADING, env=os.environ | {"CUDA_MODULE_LOADING": "LAZY"}).split()
+        == ["2.0"] * 6
+    )

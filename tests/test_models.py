@@ -21,25 +21,42 @@ def assert_near(actual, expected, tolerance):
     assert (actual - expected).norm() <= tolerance * expected.norm()
 
 
-@pytest.mark.parametrize(("experts", "busy", "capacity"), [(6, 6, None), (5, 5, 120), (6, 2, None)], ids=["even", "uneven", "a rank without rows"])
+@pytest.mark.parametrize(
+    ("experts", "busy", "capacity"),
+    [(6, 6, None), (5, 5, 120), (6, 2, None)],
+    ids=["even", "uneven", "a rank without rows"],
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_experts_match_a_dense_layer(threads, dtype, experts, busy, capacity):
     case = Case((13, 0, 6), 16, dtype=torch.float32)
     all_ids = [ids.clamp(min=0) % busy for ids in case.routings]
-    whole = [random_rows(experts, n, torch.float32, n).view(experts, -1, k) / 4 for n, k in ((256, 16), (128, 8))]
+    whole = [
+        random_rows(experts, n, torch.float32, n).view(experts, -1, k) / 4
+        for n, k in ((256, 16), (128, 8))
+    ]
 
     def body(group):
         layer = fanfold.nn.Experts(group, experts, 16, 8, capacity=capacity, dtype=dtype)
-        layer.gate_up_proj, layer.down_proj = (layer.shard.take(w.to(dtype).requires_grad_()) for w in whole)
+        layer.gate_up_proj, layer.down_proj = (
+            layer.shard.take(w.to(dtype).requires_grad_()) for w in whole
+        )
         x = case.x[group.rank].to(group.device, dtype, copy=True).requires_grad_()
-        y = layer(x[None], *(a[group.rank].to(group.device)[None] for a in (all_ids, case.numbers)))[0]
-        return y, *torch.autograd.grad(y.float().square().sum(), [x, layer.gate_up_proj, layer.down_proj])
+        y = layer(
+            x[None], *(a[group.rank].to(group.device)[None] for a in (all_ids, case.numbers))
+        )[0]
+        return y, *torch.autograd.grad(
+            y.float().square().sum(), [x, layer.gate_up_proj, layer.down_proj]
+        )
 
     actual = [torch.cat(parts) for parts in zip(*threads.run(3, body), strict=True)]
     leaves = x, gate_up, down = [a.clone().requires_grad_() for a in (torch.cat(case.x), *whole)]
-    shares = torch.zeros(len(x), experts).scatter_add(1, torch.cat(all_ids), torch.cat(case.numbers))
+    shares = torch.zeros(len(x), experts).scatter_add(
+        1, torch.cat(all_ids), torch.cat(case.numbers)
+    )
     y = torch.einsum("eth,te->th", fanfold.nn.swiglu(x @ gate_up.mT) @ down.mT, shares)
-    for got, wanted in zip(actual, (y, *torch.autograd.grad(y.square().sum(), leaves)), strict=True):
+    for got, wanted in zip(
+        actual, (y, *torch.autograd.grad(y.square().sum(), leaves)), strict=True
+    ):
         assert_near(got[: len(wanted)], wanted, 1e-5 if dtype == torch.float32 else 3e-2)
 
 
@@ -48,7 +65,10 @@ def test_experts_compile_with_a_capacity(device):
     layer = fanfold.nn.Experts(group, 2, 16, 8, capacity=48, dtype=torch.bfloat16)
     case = Case((9,), routing_kind="distinct")
     inputs = [array[0].to(device) for array in (case.x, case.routings, case.numbers)]
-    gradients = [torch.autograd.grad(f(*inputs).sum(), layer.gate_up_proj)[0] for f in (compiled(layer), layer)]
+    gradients = [
+        torch.autograd.grad(f(*inputs).sum(), layer.gate_up_proj)[0]
+        for f in (compiled(layer), layer)
+    ]
     assert_near(*gradients, 1e-2)
 
 
@@ -87,7 +107,9 @@ def small_model(family, device):
 
 
 def prompts(rank, device):
-    return torch.randint(1, 64, (rank + 1, 7 - 2 * rank), generator=torch.Generator().manual_seed(rank)).to(device)
+    return torch.randint(
+        1, 64, (rank + 1, 7 - 2 * rank), generator=torch.Generator().manual_seed(rank)
+    ).to(device)
 
 
 def check_model(threads, whole, ranks=3):
@@ -99,7 +121,9 @@ def check_model(threads, whole, ranks=3):
         return output.logits
 
     def generate(model, rank):
-        return model.generate(prompts(rank, device), max_new_tokens=(9, 2, 5)[rank], do_sample=False)
+        return model.generate(
+            prompts(rank, device), max_new_tokens=(9, 2, 5)[rank], do_sample=False
+        )
 
     models = [copy.deepcopy(whole) for _ in range(ranks)]
 
@@ -107,7 +131,11 @@ def check_model(threads, whole, ranks=3):
         model = models[group.rank]
         shard_experts(model, group)
         logits = forward_and_backward(model, group.rank)
-        return logits, generate(model, group.rank), {name: p.grad for name, p in model.named_parameters()}
+        return (
+            logits,
+            generate(model, group.rank),
+            {name: p.grad for name, p in model.named_parameters()},
+        )
 
     results = threads.run(ranks, body)
     for rank, (logits, tokens, _) in enumerate(results):
@@ -124,13 +152,17 @@ def test_a_sharded_model_matches_the_whole_one(threads, family):
     check_model(threads, small_model(family, threads.device))
 
 
-@pytest.mark.skipif("FANFOLD_PRETRAINED" not in os.environ, reason="needs FANFOLD_PRETRAINED to name a model")
+@pytest.mark.skipif(
+    "FANFOLD_PRETRAINED" not in os.environ, reason="needs FANFOLD_PRETRAINED to name a model"
+)
 @pytest.mark.timeout(3600)
 def test_a_sharded_pretrained_model_generates_the_same_text(threads):
     """For example ibm-granite/granite-3.1-1b-a400m-instruct, which takes 16 GB of memory."""
     name = os.environ["FANFOLD_PRETRAINED"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    whole = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(threads.device)
+    whole = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(
+        threads.device
+    )
     texts = "The capital of France is", "One, two, three,"
 
     def run(model, rank):
@@ -146,7 +178,9 @@ def test_a_sharded_pretrained_model_generates_the_same_text(threads):
         shard_experts(models[group.rank], group)
         return run(models[group.rank], group.rank)
 
-    for (logits, tokens), (wanted_logits, wanted_tokens) in zip(threads.run(2, body, timeout=600), expected, strict=True):
+    for (logits, tokens), (wanted_logits, wanted_tokens) in zip(
+        threads.run(2, body, timeout=600), expected, strict=True
+    ):
         assert_near(logits, wanted_logits, 1e-4)
         assert tokens.tolist() == wanted_tokens.tolist()
 

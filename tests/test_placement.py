@@ -18,8 +18,12 @@ def test_replicas_share_an_expert_evenly_and_the_table_may_change(world):
         results = []
         for table in tables:
             placement = fanfold.Placement(table, 3, group.device)
-            rows, plan = group.dispatch(torch.ones(8, 1, device=group.device), ids, placement=placement)
-            results.append((plan.tokens_per_expert.tolist(), group.combine(rows, plan).flatten().tolist()))
+            rows, plan = group.dispatch(
+                torch.ones(8, 1, device=group.device), ids, placement=placement
+            )
+            results.append(
+                (plan.tokens_per_expert.tolist(), group.combine(rows, plan).flatten().tolist())
+            )
         return results
 
     first, second = zip(*world.run(3, body), strict=True)
@@ -53,7 +57,11 @@ def test_ranks_with_different_tables(world):
 
 @pytest.mark.parametrize(
     ("slots", "pattern"),
-    [([[0, 0], [2, -1]], "expert 1 has no slot"), ([[0, 1], [2, 3]], "holds expert 3"), ([0, 1, 2], "shape")],
+    [
+        ([[0, 0], [2, -1]], "expert 1 has no slot"),
+        ([[0, 1], [2, 3]], "holds expert 3"),
+        ([0, 1, 2], "shape"),
+    ],
 )
 def test_a_wrong_table(slots, pattern):
     with pytest.raises(ValueError, match=pattern):
@@ -86,7 +94,10 @@ def test_an_invariant_sum_has_the_same_bits_on_any_ranks_and_in_any_batch(thread
 
     def sums_on(ranks, repeats):
         def body(group):
-            mine = (array[0].chunk(ranks)[group.rank] for array in (whole.x, whole.routings, whole.numbers))
+            mine = (
+                array[0].chunk(ranks)[group.rank]
+                for array in (whole.x, whole.routings, whole.numbers)
+            )
             x, ids, weights = (array.repeat(repeats, 1).to(group.device) for array in mine)
             rows, plan = group.dispatch(x, ids, 72)
             local = factors.chunk(ranks)[group.rank].to(group.device)

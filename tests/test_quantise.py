@@ -35,7 +35,12 @@ def scale_bytes(rows, scale_layout, count, width):
         *experts, padded_rows, padded_width = scales.shape
         assert (padded_rows % 128, padded_width % 4) == (0, 0)
         r, c = torch.arange(count)[:, None], torch.arange(padded_width)
-        place = (r // 128 * (padded_width // 4) + c // 4) * 512 + r % 32 * 16 + r % 128 // 32 * 4 + c % 4
+        place = (
+            (r // 128 * (padded_width // 4) + c // 4) * 512
+            + r % 32 * 16
+            + r % 128 // 32 * 4
+            + c % 4
+        )
         scales = scales.view(torch.uint8).view(*experts, -1)[..., place]
     return scales[..., :width], scales[..., width:]
 
@@ -45,13 +50,17 @@ def check(world, case, name, scale_layout="rows", **group_options):
         rank = group.rank
         rows, plan = case.dispatch(group, **options_for(name, scale_layout))
         made = [reference.quantise(x, name, GLOBAL_SCALE) for x in case.x]
-        elements, scales = ([array.view(torch.uint8) for array in arrays] for arrays in zip(*made, strict=True))
+        elements, scales = (
+            [array.view(torch.uint8) for array in arrays] for arrays in zip(*made, strict=True)
+        )
         assert_same_bits(
             case.specified(rank, rows.elements.view(torch.uint8)),
             reference.dispatch(elements, case.layouts[rank]),
         )
         found, padding = scale_bytes(rows, scale_layout, plan.row_shape[-1], scales[0].shape[1])
-        assert_same_bits(case.specified(rank, found), reference.dispatch(scales, case.layouts[rank]))
+        assert_same_bits(
+            case.specified(rank, found), reference.dispatch(scales, case.layouts[rank])
+        )
         assert not case.specified(rank, padding).any()
         return rows.scales.stride()
 
@@ -60,7 +69,9 @@ def check(world, case, name, scale_layout="rows", **group_options):
 
 @pytest.mark.parametrize("name", QUANTISATIONS)
 @pytest.mark.parametrize(
-    ("window_bytes", "defer"), [(1 << 20, False), (64 << 20, False), (64 << 20, True)], ids=["ring", "pull", "push"]
+    ("window_bytes", "defer"),
+    [(1 << 20, False), (64 << 20, False), (64 << 20, True)],
+    ids=["ring", "pull", "push"],
 )
 def test_every_format_on_every_path(world, name, window_bytes, defer):
     case = Case((40, 9), 2896, top_k=3, pad_multiple=4, capacity=200, defer=defer)
@@ -73,7 +84,9 @@ def test_every_bfloat16_value(threads, name):
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16)
     order = torch.randperm(2**16, generator=torch.Generator().manual_seed(0))
     # In order, blocks hold close neighbours; in part shuffled, they span many octaves.
-    case.x = [torch.cat([every, every[order.view(-1, 2048).sort(0).values]. flatten()]).view(512, 256)]
+    case.x = [
+        torch.cat([every, every[order.view(-1, 2048).sort(0).values].flatten()]).view(512, 256)
+    ]
     check(threads, case, name)
 
 
@@ -86,7 +99,9 @@ def test_every_bfloat16_value(threads, name):
 def test_scales_lie_as_gemms_read_them(world, name, scale_layout, layout, window_bytes):
     capacity = 128 if layout == "strided" else 210
     case = Case((50, 33), 656, top_k=3, pad_multiple=16, capacity=capacity, layout=layout)
-    for strides in check(world, with_edge_values(case), name, scale_layout, window_bytes=window_bytes):
+    for strides in check(
+        world, with_edge_values(case), name, scale_layout, window_bytes=window_bytes
+    ):
         if scale_layout == "columns":
             assert strides[-2:] == (1, 128 if layout == "strided" else 212)
 
@@ -97,7 +112,9 @@ def test_scales_that_the_caller_made_can_lie_in_columns(world):
 
     def body(group):
         x = case.x[group.rank].to(group.device), scales[group.rank].to(group.device)
-        (_, rows), _ = group.dispatch(x, case.routings[group.rank].to(group.device), 4, scale_layout="columns")
+        (_, rows), _ = group.dispatch(
+            x, case.routings[group.rank].to(group.device), 4, scale_layout="columns"
+        )
         return rows, rows.stride(0)
 
     for rank, (rows, stride) in enumerate(world.run(2, body)):
@@ -107,7 +124,12 @@ def test_scales_that_the_caller_made_can_lie_in_columns(world):
 
 @pytest.mark.parametrize(
     ("name", "scale_layout", "error"),
-    [("fp8", "columns", 0.04), ("fp8-ue8m0", "columns", 0.04), ("mxfp8", "swizzled", 0.04), ("nvfp4", "swizzled", 0.13)],
+    [
+        ("fp8", "columns", 0.04),
+        ("fp8-ue8m0", "columns", 0.04),
+        ("mxfp8", "swizzled", 0.04),
+        ("nvfp4", "swizzled", 0.13),
+    ],
 )
 def test_rows_decode_and_gradients_pass_straight_through(world, name, scale_layout, error):
     case = Case((20, 11), 272, routing_kind="distinct")
@@ -115,7 +137,9 @@ def test_rows_decode_and_gradients_pass_straight_through(world, name, scale_layo
     def body(group):
         x = case.x[group.rank].to(group.device, copy=True).requires_grad_()
         ids = case.routings[group.rank].to(group.device)
-        (rows, _, values), plan = group.dispatch((x, ids), ids, 4, values=ids, **options_for(name, scale_layout))
+        (rows, _, values), plan = group.dispatch(
+            (x, ids), ids, 4, values=ids, **options_for(name, scale_layout)
+        )
         assert len(values) == plan.num_rows
         decoded = rows.dequantise()
         group.combine(decoded, plan).backward(x.detach())

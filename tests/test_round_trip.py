@@ -42,9 +42,11 @@ def cases(draw, rank_counts):
 
 def test_any_round_trip_is_exact(world):
     @settings(max_examples=80 if isinstance(world, Threads) else 15)
-    @given(cases(world.rank_counts), st.sampled_from([64 << 20, 64 << 10, 4 << 20]), st.integers(1, 3))
+    @given(
+        cases(world.rank_counts), st.sampled_from([64 << 20, 64 << 10, 4 << 20]), st.integers(1, 3)
+    )
     def check(case, ring_bytes, sms):
-        # The smallest ring has no room for the lists of a token that may choose hundreds of experts.
+        # The smallest ring has no room for the lists of a token with hundreds of experts.
         wide_map = case.routing_kind == "map" and case.num_experts > 200
         extra = max(ring_bytes, 1 << 20) if wide_map else ring_bytes - (64 << 10)
         case.verify(world, window_bytes=fanfold.MIN_WINDOW_BYTES + extra, sms=sms)
@@ -119,7 +121,11 @@ def test_dispatch_moves_any_type_and_shape_in_a_tuple(world, dtype):
 
     def body(group):
         tokens = [
-            (random_rows(n, 15, torch.float32, n).relu().to(dtype).view(n, 3, 5), torch.arange(n), x)
+            (
+                random_rows(n, 15, torch.float32, n).relu().to(dtype).view(n, 3, 5),
+                torch.arange(n),
+                x,
+            )
             for n, x in zip(case.tokens, case.x, strict=True)
         ]
         x = tuple(array.to(group.device) for array in tokens[group.rank])
@@ -153,9 +159,13 @@ def test_every_16_bit_value_sums_as_in_fp32(threads, dtype, weight):
 @pytest.mark.parametrize("kind", ["ids", "map"])
 @pytest.mark.parametrize("capacity", [None, 60])
 def test_the_layout_by_token_names_each_rows_local_experts(world, kind, capacity):
-    case = Case((19, 11), 8, 3, 4, routing_kind=kind, layout="token", capacity=capacity, pad_multiple=8)
+    case = Case(
+        (19, 11), 8, 3, 4, routing_kind=kind, layout="token", capacity=capacity, pad_multiple=8
+    )
 
-    for rank, chosen in enumerate(world.run(2, lambda group: case.dispatch(group)[1].local_experts)):
+    for rank, chosen in enumerate(
+        world.run(2, lambda group: case.dispatch(group)[1].local_experts)
+    ):
         expected = torch.full_like(chosen, False if kind == "map" else -1)
         for row, source in enumerate(case.layouts[rank].sources):
             if source is not None:

@@ -39,7 +39,10 @@ def test_no_expert_and_repeated_experts(world):
     skipping = [[0, -1], [-1, -1], [-1, 3]]
     run_in_turn(
         world,
-        [Case((3, 3), routings=[skipping] * 2), Case((1, 1), routings=[[[2, 2]]] * 2, weighted=True)],
+        [
+            Case((3, 3), routings=[skipping] * 2),
+            Case((1, 1), routings=[[[2, 2]]] * 2, weighted=True),
+        ],
     )
 
 

@@ -25,7 +25,9 @@ WINDOW = 8 << 20
     ids=["all small", "one has many tokens", "one has many bytes", "all have many bytes"],
 )
 def test_both_paths_and_any_mix_give_the_same_bits(world, tokens, width, capacity, weighted):
-    case = Case(tokens, width, 4, 4, pad_multiple=8, capacity=capacity, weighted=weighted, with_values=True)
+    case = Case(
+        tokens, width, 4, 4, pad_multiple=8, capacity=capacity, weighted=weighted, with_values=True
+    )
 
     def body(group):
         rows, plan = case.dispatch(group)
@@ -45,7 +47,10 @@ def test_ranks_may_differ_in_whether_they_wait_defer_or_weight(world):
     def body(group):
         x, ids = case.x[group.rank].to(group.device), case.routings[group.rank].to(group.device)
         results = []
-        for options in ({"capacity": case.num_rows(1)}, {"capacity": case.num_rows(1), "defer": True}):
+        for options in (
+            {"capacity": case.num_rows(1)},
+            {"capacity": case.num_rows(1), "defer": True},
+        ):
             rows, plan = group.dispatch(x, ids, 4, **options if group.rank else {})
             weights = torch.ones_like(ids) if group.rank else None
             out = case.expert_output(group.rank).to(group.device)
@@ -65,7 +70,9 @@ def test_a_deferred_call_does_not_wait_for_a_peer(threads, tokens):
     sent = [threading.Event() for _ in range(2)]
 
     def body(group):
-        x, ids, weights = (a[group.rank].to(group.device) for a in (case.x, case.routings, case.numbers))
+        x, ids, weights = (
+            a[group.rank].to(group.device) for a in (case.x, case.routings, case.numbers)
+        )
         out = case.expert_output(group.rank).to(group.device)
 
         def in_turn(step, call):
@@ -79,7 +86,9 @@ def test_a_deferred_call_does_not_wait_for_a_peer(threads, tokens):
             return result
 
         rows, plan = in_turn(0, lambda: group.dispatch(x, ids, 4, capacity=7000, defer=True))
-        return rows, in_turn(1, lambda: group.combine(out, plan, weights, invariant=True, defer=True))
+        return rows, in_turn(
+            1, lambda: group.combine(out, plan, weights, invariant=True, defer=True)
+        )
 
     for rank, (rows, y) in enumerate(threads.run(2, body)):
         case.check_rows(rank, rows)
@@ -129,7 +138,9 @@ def without(case, rank):
     return left
 
 
-@pytest.mark.parametrize("summing", [{}, {"weighted": True}, {"weighted": True, "invariant": True}], ids=str)
+@pytest.mark.parametrize(
+    "summing", [{}, {"weighted": True}, {"weighted": True, "invariant": True}], ids=str
+)
 def test_a_masked_rank_is_left_out(world, summing):
     case = Case((6, 9, 4), 520, top_k=4, capacity=90, pad_multiple=4, with_values=True, **summing)
     left = without(case, 1)

@@ -36,7 +36,9 @@ def outcome_of(body):
 
 
 def _options_for(rank, options):
-    return {name: value[rank] if isinstance(value, list) else value for name, value in options.items()}
+    return {
+        name: value[rank] if isinstance(value, list) else value for name, value in options.items()
+    }
 
 
 class Threads:

@@ -55,7 +55,9 @@ class Buffer(LowLatencyCalls):
             # Only small batches can go on without a rank, and each rank needs its own share of the
             # inbox. Normal calls keep their own group.
             window = max(window, num_rdma_bytes * groups.size)
-            groups = Groups(group, sms=Buffer.num_sms, window_bytes=window, on_timeout="mask", timeout=100)
+            groups = Groups(
+                group, sms=Buffer.num_sms, window_bytes=window, on_timeout="mask", timeout=100
+            )
         super().__init__(groups.connect(), self._comm, window)
 
     def destroy(self) -> None:
@@ -86,13 +88,19 @@ class Buffer(LowLatencyCalls):
         return self._comm.stream
 
     def get_local_buffer_tensor(
-        self, dtype: torch.dtype, size: torch.Size | None = None, offset: int = 0, use_rdma_buffer: bool = False
+        self,
+        dtype: torch.dtype,
+        size: torch.Size | None = None,
+        offset: int = 0,
+        use_rdma_buffer: bool = False,
     ) -> Tensor:
         """Memory of the stated size that no call uses, so clearing it is always safe."""
         if use_rdma_buffer not in self._scratch:
             num_bytes = self.num_rdma_bytes if use_rdma_buffer else self.num_nvl_bytes
             device = self._low_latency_groups.default().device
-            self._scratch[use_rdma_buffer] = torch.zeros(num_bytes, dtype=torch.uint8, device=device)
+            self._scratch[use_rdma_buffer] = torch.zeros(
+                num_bytes, dtype=torch.uint8, device=device
+            )
         elements = self._scratch[use_rdma_buffer].view(dtype)[offset:]
         return elements if size is None else elements[: torch.Size(size).numel()].view(size)
 
@@ -104,10 +112,12 @@ class Buffer(LowLatencyCalls):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Any, ...]:
-        """Returns (tokens per rank, tokens per node, tokens per expert, is_token_in_rank, event)."""
+        """Returns tokens per rank, per node and per expert, is_token_in_rank and an event."""
         ranks = self.group_size
         require_ids(topk_idx)
-        require(num_experts % ranks == 0, f"{num_experts} experts do not divide among {ranks} ranks")
+        require(
+            num_experts % ranks == 0, f"{num_experts} experts do not divide among {ranks} ranks"
+        )
 
         def call() -> tuple[Any, ...]:
             servers = topk_idx.long() // (num_experts // ranks)
@@ -140,24 +150,36 @@ class Buffer(LowLatencyCalls):
     ) -> tuple[Any, ...]:
         """Returns (rows, their indices, their weights, tokens per expert, handle, event)."""
         with self._groups.checking(x) as group:
-            require((topk_idx is None) == (topk_weights is None), "pass topk_idx and topk_weights, or neither")
+            require(
+                (topk_idx is None) == (topk_weights is None),
+                "pass topk_idx and topk_weights, or neither",
+            )
             require(expert_alignment >= 1, f"expert_alignment is {expert_alignment}")
             if handle is not None:
                 require(topk_idx is None, "a dispatch with a handle takes no topk_idx")
                 plan = _plan_of(handle)
             else:
                 _check_layout(self.group_size, is_token_in_rank, num_tokens_per_expert, topk_idx)
-                require(topk_idx is not None or not num_worst_tokens, "num_worst_tokens needs topk_idx")
+                require(
+                    topk_idx is not None or not num_worst_tokens, "num_worst_tokens needs topk_idx"
+                )
 
         def call() -> tuple[Any, ...]:
             if handle is not None:
                 return group.dispatch(x, plan)[0], None, None, None, None
             assert is_token_in_rank is not None
             assert num_tokens_per_expert is not None
-            topk = () if topk_idx is None or topk_weights is None else (topk_idx.long(), topk_weights)
+            topk = (
+                () if topk_idx is None or topk_weights is None else (topk_idx.long(), topk_weights)
+            )
             counts = [] if num_worst_tokens else _receive_counts(group, num_tokens_per_expert)
             *arrays, new_handle = self._route(
-                group, x, topk, is_token_in_rank, len(num_tokens_per_expert), num_worst_tokens or None
+                group,
+                x,
+                topk,
+                is_token_in_rank,
+                len(num_tokens_per_expert),
+                num_worst_tokens or None,
             )
             return *arrays, [count + -count % expert_alignment for count in counts], new_handle
 
@@ -174,7 +196,7 @@ class Buffer(LowLatencyCalls):
         capacity: int | None,
     ) -> tuple[Any, ...]:
         """Returns (rows, their indices, their weights, handle)."""
-        # Naming each rank's first expert gives one row per rank, and sums in the order of the ranks.
+        # Naming each rank's first expert gives one row per rank, and sums in rank order.
         each = num_experts // self.group_size
         ids = torch.arange(0, num_experts, each, device=group.device).where(in_rank.bool(), -1)
         if topk and topk[0].shape[1]:
@@ -184,7 +206,9 @@ class Buffer(LowLatencyCalls):
             ids[:, 0] = culprit.where(wrong.any(1), ids[:, 0])
         payloads = x if isinstance(x, tuple) else (x,)
         sources = self._groups.sources(len(ids), group.device)
-        arrays, plan = group.dispatch((*payloads, sources, *topk), ids, num_experts, capacity=capacity)
+        arrays, plan = group.dispatch(
+            (*payloads, sources, *topk), ids, num_experts, capacity=capacity
+        )
         rows, (sources, *topk_rows) = arrays[: len(payloads)], arrays[len(payloads) :]
 
         real = torch.arange(plan.num_rows, device=group.device) < plan.tokens_per_expert[0]
@@ -194,7 +218,9 @@ class Buffer(LowLatencyCalls):
             is_local = real[:, None] & (indices >= 0) & (indices < each)
             indices, weights = indices.where(is_local, -1), topk_rows[1].where(is_local, 0)
         prefix = sources.new_zeros((self.group_size, self.group_size))
-        prefix[:, self.rank] = histogram((sources >> TOKEN_BITS).where(real, -1), self.group_size).cumsum(0)
+        prefix[:, self.rank] = histogram(
+            (sources >> TOKEN_BITS).where(real, -1), self.group_size
+        ).cumsum(0)
         handle = _Handle((prefix, None, None, sources & (1 << TOKEN_BITS) - 1, in_rank, None))
         handle.plan = plan
         return rows if isinstance(x, tuple) else rows[0], indices, weights, handle
@@ -227,12 +253,16 @@ def _plan_of(handle: object) -> fanfold.Plan:
     return handle.plan
 
 
-def _check_layout(ranks: int, in_rank: Tensor | None, per_expert: Tensor | None, topk_idx: Tensor | None) -> None:
+def _check_layout(
+    ranks: int, in_rank: Tensor | None, per_expert: Tensor | None, topk_idx: Tensor | None
+) -> None:
     if in_rank is None or per_expert is None:
         raise ValueError("pass is_token_in_rank and num_tokens_per_expert, or a handle")
     require(in_rank.shape[1:] == (ranks,), f"is_token_in_rank must be [tokens, {ranks}]")
     experts = len(per_expert)
-    require(experts and experts % ranks == 0, f"{experts} experts do not divide among {ranks} ranks")
+    require(
+        experts and experts % ranks == 0, f"{experts} experts do not divide among {ranks} ranks"
+    )
     if topk_idx is not None:
         require_ids(topk_idx, len(in_rank))
 
@@ -241,6 +271,8 @@ def _receive_counts(group: fanfold.Group, per_expert: Tensor) -> list[int]:
     """What all ranks send to each local expert."""
     ranks = group.num_ranks
     ids = torch.arange(ranks, device=group.device)[:, None] * (len(per_expert) // ranks)
-    rows, _ = group.dispatch(per_expert.int().reshape(ranks, -1), ids, len(per_expert), capacity=ranks)
+    rows, _ = group.dispatch(
+        per_expert.int().reshape(ranks, -1), ids, len(per_expert), capacity=ranks
+    )
     counts: list[int] = rows.sum(0).tolist()
     return counts

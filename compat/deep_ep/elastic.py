@@ -46,12 +46,19 @@ class ElasticBuffer:
         num_gpu_timeout_secs: float = 100,
         explicitly_destroy: bool = False,
     ) -> None:
-        require(num_cpu_bytes == 0, "num_cpu_bytes is for the engram calls, which are not supported")
-        self._groups = Groups(group, timeout=max(num_cpu_timeout_secs, num_gpu_timeout_secs)).connect()
+        require(
+            num_cpu_bytes == 0, "num_cpu_bytes is for the engram calls, which are not supported"
+        )
+        self._groups = Groups(
+            group, timeout=max(num_cpu_timeout_secs, num_gpu_timeout_secs)
+        ).connect()
         self._comm = CommStream()
         self._sums_once = not allow_multiple_reduction
         self.group, self.num_bytes = group, num_bytes or fanfold.DEFAULT_WINDOW_BYTES
-        self.num_max_tokens_per_rank, self.num_allocated_qps = num_max_tokens_per_rank, num_allocated_qps
+        self.num_max_tokens_per_rank, self.num_allocated_qps = (
+            num_max_tokens_per_rank,
+            num_allocated_qps,
+        )
         self.rank_idx = self.scaleup_rank_idx = self._groups.rank
         self.num_ranks = self.num_scaleup_ranks = self._groups.size
         self.scaleout_rank_idx, self.num_scaleout_ranks = 0, 1
@@ -80,14 +87,18 @@ class ElasticBuffer:
 
     get_logical_domain_size = get_physical_domain_size
 
-    def get_theoretical_num_sms(self, num_experts: int, num_topk: int, *tuning: Any, **more: Any) -> int:
+    def get_theoretical_num_sms(
+        self, num_experts: int, num_topk: int, *tuning: Any, **more: Any
+    ) -> int:
         sms = self._groups.default().sms
         return max(sms + sms % 2, 4)
 
     def get_theoretical_num_qps(self, num_sms: int) -> int:
         return 0
 
-    def barrier(self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True) -> None:
+    def barrier(
+        self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True
+    ) -> None:
         group = self._groups.default()
         barrier(group)
         if with_cpu_sync:
@@ -120,18 +131,28 @@ class ElasticBuffer:
     ) -> tuple[Any, ...]:
         """Returns (rows, their indices, their weights, handle, event)."""
         payloads = x if isinstance(x, tuple) else (x,)
-        most, alignment = num_max_tokens_per_rank or self.num_max_tokens_per_rank, expert_alignment or 1
+        most, alignment = (
+            num_max_tokens_per_rank or self.num_max_tokens_per_rank,
+            expert_alignment or 1,
+        )
         syncs, experts = do_cpu_sync is not False, num_experts or 0
         with self._groups.checking(x) as group:
             if handle is not None:
                 require(isinstance(handle, EPHandle), "handle is not from ElasticBuffer.dispatch")
-                require(topk_idx is None and not do_cpu_sync, "a handle excludes topk_idx and do_cpu_sync")
-                require(do_expand == handle.do_expand, f"the handle has do_expand={handle.do_expand}")
+                require(
+                    topk_idx is None and not do_cpu_sync,
+                    "a handle excludes topk_idx and do_cpu_sync",
+                )
+                require(
+                    do_expand == handle.do_expand, f"the handle has do_expand={handle.do_expand}"
+                )
             elif topk_idx is None or num_experts is None:
                 raise ValueError("pass topk_idx and num_experts, or a handle")
             else:
                 require_ids(topk_idx, len(payloads[0]))
-                require(syncs or len(topk_idx) <= most, f"{len(topk_idx)} tokens are more than {most}")
+                require(
+                    syncs or len(topk_idx) <= most, f"{len(topk_idx)} tokens are more than {most}"
+                )
         in_columns = use_tma_aligned_col_major_sf and len(payloads) > 1
         scale_layout: Literal["columns", "rows"] = "columns" if in_columns else "rows"
         # The expanded layout has a weight per row. The other has all of a token's weights.
@@ -142,9 +163,18 @@ class ElasticBuffer:
             rows = self.num_ranks * most
             if do_expand:
                 rows = most_expanded_rows(rows, ids.shape[1], experts // self.num_ranks, alignment)
-            records = (self._groups.sources(len(ids), group.device), *([ids.long()] if do_expand else []))
+            records = (
+                self._groups.sources(len(ids), group.device),
+                *([ids.long()] if do_expand else []),
+            )
             arrays, plan = group.dispatch(
-                *((*sent, *records), ids, experts, alignment if do_expand else 1, None if syncs else rows),
+                *(
+                    (*sent, *records),
+                    ids,
+                    experts,
+                    alignment if do_expand else 1,
+                    None if syncs else rows,
+                ),
                 layout="expert" if do_expand else "token",
                 values=values,
                 scale_layout=scale_layout,
@@ -164,7 +194,10 @@ class ElasticBuffer:
             if previous_event_before_epilogue is not None:
                 previous_event_before_epilogue.current_stream_wait()
             if handle is not None:
-                arrays, used = group.dispatch(sent, handle.plan, values=values, scale_layout=scale_layout)[0], handle
+                arrays, used = (
+                    group.dispatch(sent, handle.plan, values=values, scale_layout=scale_layout)[0],
+                    handle,
+                )
             else:
                 assert topk_idx is not None
                 arrays, used = plan_and_dispatch(topk_idx)
@@ -194,14 +227,19 @@ class ElasticBuffer:
         with self._groups.checking(x) as group:
             require(isinstance(handle, EPHandle), "handle is not from ElasticBuffer.dispatch")
             shape = handle.plan.row_shape + (() if handle.do_expand else handle.topk_idx.shape[1:])
-            require(topk_weights is None or topk_weights.shape == shape, f"topk_weights must be {list(shape)}")
+            require(
+                topk_weights is None or topk_weights.shape == shape,
+                f"topk_weights must be {list(shape)}",
+            )
 
         def call() -> tuple[Any, ...]:
             if previous_event_before_epilogue is not None:
                 previous_event_before_epilogue.current_stream_wait()
             plan, expands = handle.plan, handle.do_expand
             values = topk_weights if expands else None
-            result = group.combine(x, plan, addend=bias, invariant=expands and self._sums_once, values=values)
+            result = group.combine(
+                x, plan, addend=bias, invariant=expands and self._sums_once, values=values
+            )
             if values is not None:
                 return tuple(result)
             if topk_weights is None:

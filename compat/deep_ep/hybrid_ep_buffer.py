@@ -211,10 +211,13 @@ class HybridEPBuffer:
                 require(count >= route.used_rows, f"num_permuted_tokens is below {route.used_rows}")
             else:
                 require(routing_map is not None, "pass routing_map, topk_idx or handle")
-                require(count is not None or not non_blocking, "non_blocking needs num_permuted_tokens")
+                require(
+                    count is not None or not non_blocking, "non_blocking needs num_permuted_tokens"
+                )
                 require(
                     not non_blocking or (count or 0) % (pad_multiple or 1) == 0,
-                    f"num_permuted_tokens is {count}, not a multiple of pad_multiple {pad_multiple}",
+                    f"num_permuted_tokens is {count}, not a multiple of "
+                    f"pad_multiple {pad_multiple}",
                 )
 
         tokens_per_expert = None
@@ -236,7 +239,9 @@ class HybridEPBuffer:
                 group.check()
                 tokens_per_expert = on_host(tokens_per_expert)
                 used_rows = int(tokens_per_expert.sum())
-            config = self.update_template_config(hidden.shape[-1], len(hidden), local_experts, pad_multiple)
+            config = self.update_template_config(
+                hidden.shape[-1], len(hidden), local_experts, pad_multiple
+            )
             overflow = (plan.num_dropped > 0).int().reshape(1)
             counts = plan.tokens_per_expert.int()
             handle = (_Route(plan, used_rows), *[None] * 6, counts, len(hidden), config, overflow)

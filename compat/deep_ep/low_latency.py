@@ -32,12 +32,17 @@ class LowLatencyHandle:
     """Unpacks as (src_info, layout_range, most tokens, hidden, experts). The first two are worked
     out when they are read, since no client needs them."""
 
-    def __init__(self, plan: fanfold.Plan, sources: Tensor, sizes: tuple[int, int, int], ranks: int) -> None:
+    def __init__(
+        self, plan: fanfold.Plan, sources: Tensor, sizes: tuple[int, int, int], ranks: int
+    ) -> None:
         self.plan, self.tensors, self.sizes, self._ranks = plan, (sources,), sizes, ranks
 
     def __iter__(self) -> Iterator[Any]:
         (sources,) = self.tensors
-        real = torch.arange(sources.shape[1], device=sources.device) < self.plan.tokens_per_expert[:, None]
+        real = (
+            torch.arange(sources.shape[1], device=sources.device)
+            < self.plan.tokens_per_expert[:, None]
+        )
         counts = histogram((sources >> TOKEN_BITS).where(real, -1), self._ranks).long()
         layout_range = (counts.cumsum(1) - counts) << 32 | counts
         return iter((sources & (1 << TOKEN_BITS) - 1, layout_range, *self.sizes))
@@ -64,7 +69,9 @@ class LowLatencyCalls:
         sizes = num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts
         return max(_window_for(*sizes, _HINTED_TOP_K) or 0, fanfold.DEFAULT_WINDOW_BYTES)
 
-    def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int) -> None:
+    def clean_low_latency_buffer(
+        self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
+    ) -> None:
         """Nothing needs cleaning, so only the barrier is left."""
         self._finish_pending()
         barrier(self._low_latency_groups.default())
@@ -88,7 +95,10 @@ class LowLatencyCalls:
         with groups.checking(x) as group:
             self._begin(async_finish, return_recv_hook)
             require_ids(topk_idx, len(x))
-            require(x.dim() == 2 and len(x) <= most, f"x has shape {list(x.shape)}; the most tokens are {most}")
+            require(
+                x.dim() == 2 and len(x) <= most,
+                f"x has shape {list(x.shape)}; the most tokens are {most}",
+            )
             require(round_scale or not use_ue8m0, "use_ue8m0 needs round_scale")
         sizes = most, x.shape[1], num_experts
         quantise = "fp8-ue8m0" if use_ue8m0 else "fp8-pow2" if round_scale else "fp8"
@@ -114,7 +124,9 @@ class LowLatencyCalls:
             handle = LowLatencyHandle(plan, sources, sizes, groups.size)
             return (tuple(rows) if use_fp8 else rows, counts, handle), count
 
-        return self._call(group, send, dispatch_wait_recv_cost_stats, async_finish, return_recv_hook)
+        return self._call(
+            group, send, dispatch_wait_recv_cost_stats, async_finish, return_recv_hook
+        )
 
     def low_latency_combine(
         self,
@@ -139,7 +151,9 @@ class LowLatencyCalls:
 
         def send() -> tuple[tuple[Any, ...], Hook]:
             defer = return_recv_hook and self._fits(handle.sizes, topk_idx)
-            tokens = group.combine(rows, handle.plan, topk_weights, invariant=True, into=out, defer=defer)
+            tokens = group.combine(
+                rows, handle.plan, topk_weights, invariant=True, into=out, defer=defer
+            )
             return (tokens,), lambda: None
 
         return self._call(group, send, combine_wait_recv_cost_stats, async_finish, return_recv_hook)
@@ -168,7 +182,9 @@ class LowLatencyCalls:
     def _fits(self, sizes: tuple[int, int, int], topk_idx: Tensor) -> bool:
         """Whether every rank's send is sure to take its input along, so the caller may reuse it."""
         most, hidden, experts = sizes
-        needed = _window_for(most, hidden, self._low_latency_groups.size, experts, topk_idx.shape[1])
+        needed = _window_for(
+            most, hidden, self._low_latency_groups.size, experts, topk_idx.shape[1]
+        )
         return needed is not None and needed <= self._window_bytes
 
     def _begin(self, async_finish: bool, return_recv_hook: bool) -> None:

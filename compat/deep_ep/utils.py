@@ -14,7 +14,9 @@ class EventHandle:
     """Marks the work that is now queued on the current stream."""
 
     def __init__(self) -> None:
-        self._event = torch.cuda.current_stream().record_event() if torch.cuda.is_available() else None
+        self._event = (
+            torch.cuda.current_stream().record_event() if torch.cuda.is_available() else None
+        )
 
     def current_stream_wait(self) -> None:
         if self._event is not None:

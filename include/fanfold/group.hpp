@@ -69,8 +69,8 @@ std::int64_t most_plan_bytes(const Routing& routing, const PlanOptions& options,
 /// next call or `check` throws. A call refused with std::invalid_argument counts as `reject`.
 class Group {
  public:
-  /// Collective. `windows[r]` is this process's address of rank r's window, which must be aligned to
-  /// 128 bytes, hold `options.window_bytes` and outlive the group.
+  /// Collective. `windows[r]` is this process's address of rank r's window, which must be aligned
+  /// to 128 bytes, hold `options.window_bytes` and outlive the group.
   Group(const Bootstrap& bootstrap, std::span<void* const> windows, const GroupOptions& options);
   /// All ranks in this process, on one device. `mask` and `waited_ns` have a row for each.
   static std::vector<Group> local(int num_ranks, const GroupOptions& options);
@@ -89,7 +89,8 @@ class Group {
   /// The size of the storage that a plan needs.
   [[nodiscard]] std::int64_t plan_bytes(const Routing& routing, const PlanOptions& options) const;
   /// Plans `routing` in `storage`, which is aligned to 16 bytes. Waits unless there is a capacity.
-  /// Ranks compare the formats of `next`, so that they learn of a difference in the call that waits.
+  /// Ranks compare the formats of `next`, so that they learn of a difference in the call that
+  /// waits.
   Plan plan(const Routing& routing, const PlanOptions& options, void* storage, Stream stream,
             const Dispatch& next = {});
   /// The plan that these arguments gave, whose bytes now lie in `storage`. It needs a capacity.

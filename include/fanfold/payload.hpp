@@ -11,7 +11,8 @@
 
 namespace fanfold {
 
-/// Dispatch only checks that ranks agree on the type. Combine sums kBFloat16, kFloat16 and kFloat32.
+/// Dispatch only checks that ranks agree on the type. Combine sums kBFloat16, kFloat16 and
+/// kFloat32.
 enum class DType : std::uint8_t {
   kBytes,  // any type that is not listed
   kBFloat16,
@@ -49,7 +50,8 @@ struct RowFormat {
 /// Where the 4-byte words of an output's rows go. Layouts other than kRows are for scales.
 enum class WordLayout : std::uint8_t {
   kRows,
-  /// Word j of all rows together. The rows are rounded up to 4, or are those of one strided segment.
+  /// Word j of all rows together. The rows are rounded up to 4, or are those of one strided
+  /// segment.
   kColumns,
   /// Tiles of 128 rows by one word, as block-scaled GEMMs read them. Rows are rounded up to 128.
   kSwizzled,

@@ -71,8 +71,9 @@ struct PlanOptions {
   Placement placement = {};
 };
 
-/// The record of one routing, made by Group::plan in storage that the caller owns. It never changes.
-/// The pointers lead into that storage, so on a GPU they are device pointers in stream order.
+/// The record of one routing, made by Group::plan in storage that the caller owns. It never
+/// changes. The pointers lead into that storage, so on a GPU they are device pointers in stream
+/// order.
 class Plan {
  public:
   [[nodiscard]] std::int64_t num_tokens() const { return routing_.num_tokens; }

@@ -55,7 +55,9 @@ def tensor(name: str, value: Any, on: torch.device) -> torch.Tensor:
     return value
 
 
-def rows(name: str, value: Any, on: torch.device, leading: tuple[int, ...], of: str) -> torch.Tensor:
+def rows(
+    name: str, value: Any, on: torch.device, leading: tuple[int, ...], of: str
+) -> torch.Tensor:
     """An array whose shape begins with `leading`."""
     checked = tensor(name, value, on)
     if (*checked.shape,)[: len(leading)] != leading:

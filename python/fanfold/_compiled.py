@@ -61,13 +61,23 @@ def fan_out_op(
     scale_layout: int,
     global_scale: Tensor | None,
 ) -> list[Tensor]:
-    plan, narrowing = _plan_of(fields, storage, table), Narrowing(quantise, scale_layout, global_scale)
+    plan, narrowing = (
+        _plan_of(fields, storage, table),
+        Narrowing(quantise, scale_layout, global_scale),
+    )
     outputs = ENDPOINTS[fields[0]].fan_out(plan, arrays, values, narrowing)
     return _gradients.with_stand_in(plan, arrays[0], outputs) if quantise else outputs
 
 
 @fan_out_op.register_fake
-def _(fields: list[int], storage: Tensor, table: Tensor | None, arrays: list[Tensor], values: Tensor | None, *how: Any) -> list[Tensor]:
+def _(
+    fields: list[int],
+    storage: Tensor,
+    table: Tensor | None,
+    arrays: list[Tensor],
+    values: Tensor | None,
+    *how: Any,
+) -> list[Tensor]:
     plan = _plan_of(fields, storage, table)
     outputs = empty_outputs(plan.row_shape, arrays, Narrowing(*how))
     outputs += [] if values is None else [values.new_empty(plan.row_shape)]
@@ -91,7 +101,15 @@ def fold_op(
 
 
 @fold_op.register_fake
-def _(fields: list[int], storage: Tensor, table: Tensor | None, rows: Tensor, weights: Tensor | None, values: Tensor | None, *_: Any) -> list[Tensor]:
+def _(
+    fields: list[int],
+    storage: Tensor,
+    table: Tensor | None,
+    rows: Tensor,
+    weights: Tensor | None,
+    values: Tensor | None,
+    *_: Any,
+) -> list[Tensor]:
     plan = _plan_of(fields, storage, table)
     tokens = rows.new_empty((plan.num_tokens, *rows.shape[len(plan.row_shape) :]))
     return [tokens] if values is None else [tokens, values.new_empty(plan._routing_shape)]
@@ -99,13 +117,25 @@ def _(fields: list[int], storage: Tensor, table: Tensor | None, rows: Tensor, we
 
 @torch.library.custom_op("fanfold::scale", mutates_args=())
 def scale_op(
-    fields: list[int], storage: Tensor, table: Tensor | None, gradient: Tensor, rows: Tensor, weights: Tensor
+    fields: list[int],
+    storage: Tensor,
+    table: Tensor | None,
+    gradient: Tensor,
+    rows: Tensor,
+    weights: Tensor,
 ) -> tuple[Tensor, Tensor]:
     return ENDPOINTS[fields[0]].scale(_plan_of(fields, storage, table), gradient, rows, weights)
 
 
 @scale_op.register_fake
-def _(fields: list[int], storage: Tensor, table: Tensor | None, gradient: Tensor, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+def _(
+    fields: list[int],
+    storage: Tensor,
+    table: Tensor | None,
+    gradient: Tensor,
+    rows: Tensor,
+    weights: Tensor,
+) -> tuple[Tensor, Tensor]:
     return rows.new_empty(rows.shape), weights.new_empty(weights.shape)
 
 
@@ -120,7 +150,9 @@ def _save_fan_out(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> No
     ctx.for_arrays = [array.requires_grad for array in arrays]
     ctx.for_values = values is not None and values.requires_grad
     tracked = [*ctx.for_arrays, ctx.for_values, False, False]
-    ctx.mark_non_differentiable(*(out for out, needed in zip(output, tracked, strict=False) if not needed))
+    ctx.mark_non_differentiable(
+        *(out for out, needed in zip(output, tracked, strict=False) if not needed)
+    )
 
 
 def _fan_out_backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
@@ -137,7 +169,9 @@ def _save_fold(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 def _fold_backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
     calls, plan, saved = _restore(ctx)
-    results = _gradients.of_fold(calls, plan, gradients[0], gradients[1] if gradients[1:] else None, saved)
+    results = _gradients.of_fold(
+        calls, plan, gradients[0], gradients[1] if gradients[1:] else None, saved
+    )
     return None, None, None, *results, [gradients[0]] * ctx.num_addends, None
 
 
@@ -163,21 +197,40 @@ class Compiled:
         return [self._number, self._num_ranks, *fields], plan._storage, plan._table  # type: ignore[list-item]
 
     def plan(
-        self, spec: PlanSpec, routing: Tensor, table: Tensor | None, arrays: Sequence[Tensor], narrowing: Narrowing
+        self,
+        spec: PlanSpec,
+        routing: Tensor,
+        table: Tensor | None,
+        arrays: Sequence[Tensor],
+        narrowing: Narrowing,
     ) -> Plan:
         # One graph then serves all token counts up to the next power of two.
         most_tokens = 1
         while most_tokens < spec.num_tokens:
             most_tokens *= 2
-        sizes = self._num_ranks, self._window_bytes, spec.num_slots, spec.routing_kind, most_tokens, *spec[2:5]
+        sizes = (
+            self._num_ranks,
+            self._window_bytes,
+            spec.num_slots,
+            spec.routing_kind,
+            most_tokens,
+            *spec[2:5],
+        )
         size = _storage_bytes(*[guard_scalar(value) for value in sizes])
         plan = Plan(spec, routing.new_empty(size, dtype=torch.uint8), table, self._num_ranks)
         detached = [array.detach() for array in arrays]
-        plan._counts = plan_op(*self._naming(plan), routing, detached, narrowing.format, narrowing.global_scale)
+        plan._counts = plan_op(
+            *self._naming(plan), routing, detached, narrowing.format, narrowing.global_scale
+        )
         return plan
 
     def fan_out(
-        self, plan: Plan, arrays: Sequence[Tensor], values: Tensor | None, narrowing: Narrowing = PLAIN, defer: bool = False
+        self,
+        plan: Plan,
+        arrays: Sequence[Tensor],
+        values: Tensor | None,
+        narrowing: Narrowing = PLAIN,
+        defer: bool = False,
     ) -> Sequence[Tensor]:
         assert not defer
         outputs: list[Tensor] = fan_out_op(*self._naming(plan), list(arrays), values, *narrowing)
@@ -188,6 +241,8 @@ class Compiled:
         outputs = fold_op(*self._naming(plan), rows, weights, values, list(addends), invariant)
         return outputs[0], None if values is None else outputs[1]
 
-    def scale(self, plan: Plan, gradient: Tensor, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    def scale(
+        self, plan: Plan, gradient: Tensor, rows: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
         gradients: tuple[Tensor, Tensor] = scale_op(*self._naming(plan), gradient, rows, weights)
         return gradients

@@ -20,7 +20,15 @@ class PeerTimeout(Error): ...
 
 class Options:
     def __init__(
-        self, gpu: int | None, sms: int | None, timeout: float, window_bytes: int, bulk: bool, mask: int, waited_ns: int, /
+        self,
+        gpu: int | None,
+        sms: int | None,
+        timeout: float,
+        window_bytes: int,
+        bulk: bool,
+        mask: int,
+        waited_ns: int,
+        /,
     ) -> None: ...
 
 class Plan:
@@ -35,9 +43,39 @@ class Group:
     sms: int
     def plan_bytes(self, planning: _Planning, /) -> int: ...
     def adopt(self, planning: _Planning, /) -> Plan: ...
-    def plan(self, planning: _Planning, dispatches: bool, payloads: Sequence[_Payload], source: int, to: int, quantise: _Quantise, defer: bool, stream: int, /) -> Plan: ...
-    def dispatch(self, plan: Plan, payloads: Sequence[_Payload], source: int, to: int, quantise: _Quantise, defer: bool, stream: int, /) -> None: ...
-    def combine(self, plan: Plan, payload: _Payload, addresses: Sequence[int], invariant: bool, defer: bool, stream: int, /) -> None: ...
+    def plan(
+        self,
+        planning: _Planning,
+        dispatches: bool,
+        payloads: Sequence[_Payload],
+        source: int,
+        to: int,
+        quantise: _Quantise,
+        defer: bool,
+        stream: int,
+        /,
+    ) -> Plan: ...
+    def dispatch(
+        self,
+        plan: Plan,
+        payloads: Sequence[_Payload],
+        source: int,
+        to: int,
+        quantise: _Quantise,
+        defer: bool,
+        stream: int,
+        /,
+    ) -> None: ...
+    def combine(
+        self,
+        plan: Plan,
+        payload: _Payload,
+        addresses: Sequence[int],
+        invariant: bool,
+        defer: bool,
+        stream: int,
+        /,
+    ) -> None: ...
     def receive(self, stream: int, /) -> None: ...
     def take_timeouts(self) -> list[int]: ...
     def combine_backward(
@@ -57,7 +95,9 @@ def dtype_code(name: str, /) -> int: ...
 def check_options(num_ranks: int, options: Options, /) -> None: ...
 def most_plan_bytes(spec: tuple[int | None, ...], num_ranks: int, window_bytes: int, /) -> int: ...
 def placement_table(slots: Sequence[int], num_experts: int, /) -> tuple[list[int], int]: ...
-def window_bytes_for(ranks: int, tokens: int, top_k: int, experts: int, row_bytes: int, masking: bool, /) -> int: ...
+def window_bytes_for(
+    ranks: int, tokens: int, top_k: int, experts: int, row_bytes: int, masking: bool, /
+) -> int: ...
 def local(num_ranks: int, owner: object, options: Options, /) -> list[Group]: ...
 def connect(
     rank: int,

@@ -27,7 +27,12 @@ class Eager:
         self.endpoint = endpoint
 
     def plan(
-        self, spec: PlanSpec, routing: Tensor, table: Tensor | None, arrays: Sequence[Tensor], narrowing: Narrowing
+        self,
+        spec: PlanSpec,
+        routing: Tensor,
+        table: Tensor | None,
+        arrays: Sequence[Tensor],
+        narrowing: Narrowing,
     ) -> Plan:
         """With a capacity, the planning is left to the first fan-out, which may fuse the two."""
         plan = self.endpoint.new_plan(spec, routing, table)
@@ -53,23 +58,40 @@ class Eager:
         return outputs
 
     def fold(
-        self, plan: Plan, rows: Tensor, summing: Summing, into: Tensor | None = None, defer: bool = False
+        self,
+        plan: Plan,
+        rows: Tensor,
+        summing: Summing,
+        into: Tensor | None = None,
+        defer: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         weights, values, addends, invariant = summing
         if not tracks(rows, weights, values, *addends):
             return self.endpoint.fold(plan, rows, summing, into, defer)
-        tokens, returned = _Fold.apply(self, plan, invariant, defer, rows, weights, values, *addends)
+        tokens, returned = _Fold.apply(
+            self, plan, invariant, defer, rows, weights, values, *addends
+        )
         return tokens, returned
 
-    def scale(self, plan: Plan, gradient: Tensor, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        gradients: tuple[Tensor, Tensor] = once_differentiable(self.endpoint.scale)(plan, gradient, rows, weights)
+    def scale(
+        self, plan: Plan, gradient: Tensor, rows: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        gradients: tuple[Tensor, Tensor] = once_differentiable(self.endpoint.scale)(
+            plan, gradient, rows, weights
+        )
         return gradients
 
 
 class _FanOut(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, calls: Eager, plan: Plan, narrowing: Narrowing, defer: bool, values: Tensor | None, *arrays: Tensor
+        ctx: Any,
+        calls: Eager,
+        plan: Plan,
+        narrowing: Narrowing,
+        defer: bool,
+        values: Tensor | None,
+        *arrays: Tensor,
     ) -> tuple[Tensor, ...]:
         ctx.calls, ctx.plan = calls, plan
         outputs = calls.fan_out(plan, arrays, values, narrowing, defer)
@@ -77,7 +99,9 @@ class _FanOut(torch.autograd.Function):
         ctx.mark_non_differentiable(*(out for i, out in enumerate(outputs) if i not in tracked))
         # Autograd would otherwise fill a gradient as large as the rows for each of those.
         ctx.set_materialize_grads(False)
-        ctx.forms = [(out.shape, out.dtype) if i in tracked else None for i, out in enumerate(outputs)]
+        ctx.forms = [
+            (out.shape, out.dtype) if i in tracked else None for i, out in enumerate(outputs)
+        ]
         return tuple(outputs)
 
     @staticmethod
@@ -85,10 +109,14 @@ class _FanOut(torch.autograd.Function):
         for_values, *for_arrays = ctx.needs_input_grad[4:]
         device = ctx.calls.endpoint.device
         gradients: list[Any] = [
-            torch.zeros((), dtype=form[1], device=device).expand(form[0]) if form and gradient is None else gradient
+            torch.zeros((), dtype=form[1], device=device).expand(form[0])
+            if form and gradient is None
+            else gradient
             for gradient, form in zip(given, ctx.forms, strict=True)
         ]
-        results, values = _gradients.of_fan_out(ctx.calls, ctx.plan, gradients, for_arrays, for_values)
+        results, values = _gradients.of_fan_out(
+            ctx.calls, ctx.plan, gradients, for_arrays, for_values
+        )
         return None, None, None, None, values, *results
 
 
@@ -108,9 +136,15 @@ class _Fold(torch.autograd.Function):
         ctx.calls, ctx.plan, ctx.num_addends = calls, plan, len(addends)
         if weights is not None:
             ctx.save_for_backward(rows, weights)
-        return calls.endpoint.fold(plan, rows, Summing(weights, values, addends, invariant), None, defer)
+        return calls.endpoint.fold(
+            plan, rows, Summing(weights, values, addends, invariant), None, defer
+        )
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor, value_gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        gradients = _gradients.of_fold(ctx.calls, ctx.plan, gradient, value_gradient, ctx.saved_tensors)
+    def backward(
+        ctx: Any, gradient: Tensor, value_gradient: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        gradients = _gradients.of_fold(
+            ctx.calls, ctx.plan, gradient, value_gradient, ctx.saved_tensors
+        )
         return None, None, None, None, *gradients, *[gradient] * ctx.num_addends

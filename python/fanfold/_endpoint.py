@@ -45,7 +45,9 @@ def _address(array: Tensor | None) -> int:
     return 0 if array is None else array.data_ptr() or _SOMEWHERE
 
 
-def _payload(array: Tensor, output: Tensor, layout: int = 0, alignment: int = 1) -> tuple[Tensor, _Payload]:
+def _payload(
+    array: Tensor, output: Tensor, layout: int = 0, alignment: int = 1
+) -> tuple[Tensor, _Payload]:
     """The input in a form that the core reads, and the two arrays as a payload."""
     dtype, (_, *widths) = array.dtype, array.shape
     row_bytes = pitch = dtype.itemsize * math.prod(widths)
@@ -72,17 +74,29 @@ def _empty_like(array: Tensor, leading: tuple[int, ...]) -> Tensor:
     return array.new_empty(*leading, *widths)
 
 
-def _empty_output(row_shape: tuple[int, ...], array: Tensor, index: int, narrowing: Narrowing) -> tuple[Tensor, ...]:
+def _empty_output(
+    row_shape: tuple[int, ...], array: Tensor, index: int, narrowing: Narrowing
+) -> tuple[Tensor, ...]:
     if index == 0 and narrowing.format:
         return quantised.empty_rows(array, row_shape, narrowing)
     if index == 1 and narrowing.scale_layout and not narrowing.format:
-        return (quantised.empty_scales(array, row_shape, array.shape[1], array.dtype, narrowing.scale_layout),)
+        return (
+            quantised.empty_scales(
+                array, row_shape, array.shape[1], array.dtype, narrowing.scale_layout
+            ),
+        )
     return (_empty_like(array, row_shape),)
 
 
-def empty_outputs(row_shape: tuple[int, ...], arrays: Sequence[Tensor], narrowing: Narrowing) -> list[Tensor]:
+def empty_outputs(
+    row_shape: tuple[int, ...], arrays: Sequence[Tensor], narrowing: Narrowing
+) -> list[Tensor]:
     """An output for each array. A quantised one has two."""
-    return [out for i, array in enumerate(arrays) for out in _empty_output(row_shape, array, i, narrowing)]
+    return [
+        out
+        for i, array in enumerate(arrays)
+        for out in _empty_output(row_shape, array, i, narrowing)
+    ]
 
 
 class Endpoint:
@@ -148,11 +162,14 @@ class Endpoint:
         """Plans alone. Ranks compare the arrays that will follow."""
         routing, plan._routing = plan._routing, None
         formats = [
-            (_dtype_code(a.dtype), a.element_size() * math.prod(a.shape[1:]), 0, 0, 0, 0) for a in arrays
+            (_dtype_code(a.dtype), a.element_size() * math.prod(a.shape[1:]), 0, 0, 0, 0)
+            for a in arrays
         ]
         quantise = (narrowing.format, 0, 0, _address(narrowing.global_scale))
         stream = self._hold(routing, plan._table, narrowing.global_scale)
-        plan._core = self.core.plan(_planning(plan, routing), False, formats, 0, 0, quantise, False, stream)
+        plan._core = self.core.plan(
+            _planning(plan, routing), False, formats, 0, 0, quantise, False, stream
+        )
         self._done()
         if plan._spec.capacity is None:
             plan.row_shape = (plan._core.num_rows,)
@@ -179,7 +196,12 @@ class Endpoint:
                     outputs += output, *scales
                     if scales:
                         inputs.append(narrowing.global_scale)
-                        quantise = narrowing.format, _address(scales[0]), narrowing.scale_layout, _address(inputs[-1])
+                        quantise = (
+                            narrowing.format,
+                            _address(scales[0]),
+                            narrowing.scale_layout,
+                            _address(inputs[-1]),
+                        )
                         alignment = 16
                     elif index == 1 and not narrowing.format:
                         layout, alignment = narrowing.scale_layout, 4
@@ -201,7 +223,9 @@ class Endpoint:
         else:
             stream = self._hold(routing, *inputs)
             planning = _planning(plan, routing)
-            plan._core = self.core.plan(planning, True, payloads, source, to, quantise, defer, stream)
+            plan._core = self.core.plan(
+                planning, True, payloads, source, to, quantise, defer, stream
+            )
         self._done((routing, plan._storage, *inputs, *outputs) if defer else ())
         return outputs
 
@@ -236,7 +260,9 @@ class Endpoint:
         self._done((*inputs, tokens, returned) if defer else ())
         return tokens, returned
 
-    def scale(self, plan: Plan, gradient: Tensor, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    def scale(
+        self, plan: Plan, gradient: Tensor, rows: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """The gradients of a weighted combine's rows and weights."""
         try:
             row_gradient = _empty_like(gradient, plan.row_shape)

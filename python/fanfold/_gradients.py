@@ -17,7 +17,11 @@ class Calls(Protocol):
     """Differentiable forms of an endpoint's calls."""
 
     def fan_out(
-        self, plan: Plan, arrays: Sequence[Tensor], values: Tensor | None, narrowing: Narrowing = ...
+        self,
+        plan: Plan,
+        arrays: Sequence[Tensor],
+        values: Tensor | None,
+        narrowing: Narrowing = ...,
     ) -> Sequence[Tensor]:
         """The rows of each array, then their values. Quantised rows are a stand-in, and their
         elements and scales come last."""
@@ -36,7 +40,11 @@ def with_stand_in(plan: Plan, tokens: Tensor, outputs: list[Tensor]) -> list[Ten
 
 
 def of_fan_out(
-    calls: Calls, plan: Plan, gradients: Sequence[Tensor], for_arrays: Sequence[bool], for_values: bool
+    calls: Calls,
+    plan: Plan,
+    gradients: Sequence[Tensor],
+    for_arrays: Sequence[bool],
+    for_values: bool,
 ) -> tuple[list[Tensor | None], Tensor | None]:
     pending = gradients[len(for_arrays)] if for_values else None
     results: list[Tensor | None] = [None] * len(for_arrays)
@@ -48,7 +56,9 @@ def of_fan_out(
             value_gradient, pending = returned, None
     if pending is not None:
         # Values that travel alone need rows without columns to travel with.
-        _, value_gradient = calls.fold(plan, pending.new_empty((*plan.row_shape, 0)), Summing(values=pending))
+        _, value_gradient = calls.fold(
+            plan, pending.new_empty((*plan.row_shape, 0)), Summing(values=pending)
+        )
     return results, value_gradient
 
 

@@ -89,11 +89,15 @@ class Peers:
     def _share_on_gpu(self, size: int) -> SharedMemory:
         symmetric = importlib.import_module("torch.distributed._symmetric_memory")
         with torch.cuda.device(self.device):
-            mine = self.attempt(lambda: symmetric.empty(size, dtype=torch.uint8, device=self.device))
+            mine = self.attempt(
+                lambda: symmetric.empty(size, dtype=torch.uint8, device=self.device)
+            )
             try:
                 handle = symmetric.rendezvous(mine, self.process_group)
             except RuntimeError as error:
-                raise _core.Error(f"the ranks cannot map each other's GPU memory: {error}") from error
+                raise _core.Error(
+                    f"the ranks cannot map each other's GPU memory: {error}"
+                ) from error
             torch.cuda.current_stream().synchronize()
         # The handle gives the start of each rank's block, and a pool may put the tensor further in.
         offsets = self.gather(mine.data_ptr() - handle.buffer_ptrs[self.rank])

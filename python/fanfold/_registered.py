@@ -12,7 +12,9 @@ from fanfold._peers import Peers, SharedMemory
 
 
 def _describe(shape: int | Sequence[int], dtype: torch.dtype) -> tuple[list[int], int]:
-    sizes = [_arguments.integer("shape", n) for n in (shape if isinstance(shape, Sequence) else [shape])]
+    sizes = [
+        _arguments.integer("shape", n) for n in (shape if isinstance(shape, Sequence) else [shape])
+    ]
     if min(sizes, default=0) < 0:
         raise ValueError(f"shape {sizes} has a negative size")
     if not isinstance(dtype, torch.dtype):
@@ -36,7 +38,7 @@ def local_empty(endpoint: Endpoint, shape: int | Sequence[int], dtype: torch.dty
 
 
 class SharedTensors:
-    """A rank reads its peers' tensors, so memory is released only once all ranks have dropped it."""
+    """A rank reads its peers' tensors, so memory is released once all ranks have dropped it."""
 
     def __init__(self, endpoint: Endpoint, peers: Peers) -> None:
         self._endpoint = endpoint

@@ -20,14 +20,20 @@ _PLAIN_SUM = Summing()
 UNSET_PLAN_OPTIONS = (None, 1, None, "raise", "expert", None)
 
 
-def plan_spec(routing: Tensor, num_ranks: int, options: tuple[Any, ...]) -> tuple[PlanSpec, Tensor | None]:
+def plan_spec(
+    routing: Tensor, num_ranks: int, options: tuple[Any, ...]
+) -> tuple[PlanSpec, Tensor | None]:
     """The spec, and the placement's table."""
     num_experts, pad_multiple, capacity, on_overflow, layout, placement = options
     tokens, columns = routing.shape
     table, slots, fingerprint = None, 0, 0
     if placement is not None:
         _check_placement(placement, num_experts, num_ranks, routing.device)
-        table, fingerprint, num_experts = placement._table, placement._fingerprint, placement.num_experts
+        table, fingerprint, num_experts = (
+            placement._table,
+            placement._fingerprint,
+            placement.num_experts,
+        )
         slots = num_ranks * len(placement.slots[0])
     if num_experts is None and routing.dtype != torch.bool:
         raise TypeError("dispatch needs num_experts along with expert ids")
@@ -46,7 +52,9 @@ def plan_spec(routing: Tensor, num_ranks: int, options: tuple[Any, ...]) -> tupl
     return spec, table
 
 
-def _check_placement(placement: Any, num_experts: int | None, num_ranks: int, on: torch.device) -> None:
+def _check_placement(
+    placement: Any, num_experts: int | None, num_ranks: int, on: torch.device
+) -> None:
     if not isinstance(placement, Placement):
         raise TypeError(f"placement must be a Placement, not {type(placement).__name__}")
     _arguments.tensor("the placement", placement._table, on)
@@ -66,23 +74,35 @@ def check_repeated_options(plan: Plan, options: tuple[Any, ...]) -> None:
         "on_overflow": _OVERFLOWS[spec.drops],
         "layout": LAYOUTS[spec.layout],
     }
-    for (name, value), given, unset in zip(fixed.items(), options, UNSET_PLAN_OPTIONS, strict=False):
+    for (name, value), given, unset in zip(
+        fixed.items(), options, UNSET_PLAN_OPTIONS, strict=False
+    ):
         if given not in (unset, value):
             raise ValueError(f"{name} is {given!r}, but the plan was made with {value!r}")
     if options[-1] is not None and getattr(options[-1], "_fingerprint", None) != spec.fingerprint:
         raise ValueError("the plan was made with another placement")
 
 
-def narrowing(arrays: Sequence[Tensor], quantise: Any, scale_layout: Any, global_scale: Any) -> Narrowing:
+def narrowing(
+    arrays: Sequence[Tensor], quantise: Any, scale_layout: Any, global_scale: Any
+) -> Narrowing:
     if quantise is None and scale_layout == "rows" and global_scale is None:
         return PLAIN
     code = _arguments.option("quantise", quantise, quantised.NAMES)
     layout = _arguments.option("scale_layout", scale_layout, quantised.SCALE_LAYOUTS)
     first = arrays[0]
     if code and (first.dtype != torch.bfloat16 or first.dim() != 2):
-        raise TypeError(f"quantise takes bfloat16 [tokens, hidden], not {first.dtype} {list(first.shape)}")
-    if not code and layout and (len(arrays) < 2 or arrays[1].dim() != 2 or layout != quantised.COLUMNS):
-        raise ValueError('without quantise, scale_layout may be "columns", for a second array of scales')
+        raise TypeError(
+            f"quantise takes bfloat16 [tokens, hidden], not {first.dtype} {list(first.shape)}"
+        )
+    if (
+        not code
+        and layout
+        and (len(arrays) < 2 or arrays[1].dim() != 2 or layout != quantised.COLUMNS)
+    ):
+        raise ValueError(
+            'without quantise, scale_layout may be "columns", for a second array of scales'
+        )
     if (quantise == "nvfp4") != (global_scale is not None):
         raise ValueError('"nvfp4" needs a global_scale, and no other format takes one')
     if isinstance(global_scale, int | float):
@@ -92,16 +112,22 @@ def narrowing(arrays: Sequence[Tensor], quantise: Any, scale_layout: Any, global
     elif global_scale is not None:
         global_scale = _arguments.tensor("global_scale", global_scale, first.device)
         if global_scale.numel() != 1:
-            raise ValueError(f"global_scale has shape {list(global_scale.shape)}; it must be one number")
+            raise ValueError(
+                f"global_scale has shape {list(global_scale.shape)}; it must be one number"
+            )
         global_scale = global_scale.detach().float().reshape(())
     return Narrowing(code, layout, global_scale)
 
 
-def summing(rows: Tensor, plan: Plan, weights: Any, values: Any, addend: Any, invariant: Any) -> Summing:
+def summing(
+    rows: Tensor, plan: Plan, weights: Any, values: Any, addend: Any, invariant: Any
+) -> Summing:
     if weights is None and values is None and addend is None and not invariant:
         return _PLAIN_SUM
     on = rows.device
-    addends = () if addend is None else tuple(addend) if isinstance(addend, tuple | list) else (addend,)
+    addends = (
+        () if addend is None else tuple(addend) if isinstance(addend, tuple | list) else (addend,)
+    )
     if len(addends) > _MOST_ADDENDS:
         raise ValueError(f"combine takes at most {_MOST_ADDENDS} addends, not {len(addends)}")
     for each in addends:

@@ -38,7 +38,9 @@ def _prepare(
     num_ranks: int, num_local: int, device: torch.device, settings: Settings
 ) -> tuple[_core.Options, torch.Tensor | None, torch.Tensor]:
     if not isinstance(settings.timeout, int | float):
-        raise TypeError(f"timeout must be a number of seconds, not {type(settings.timeout).__name__}")
+        raise TypeError(
+            f"timeout must be a number of seconds, not {type(settings.timeout).__name__}"
+        )
     masks = _arguments.option("on_timeout", settings.on_timeout, _ON_TIMEOUT)
     plain = (
         device.index,
@@ -59,7 +61,9 @@ def _prepare(
 
 
 def connect(peers: Peers, settings: Settings) -> Member:
-    options, mask, waited = peers.attempt(lambda: _prepare(peers.num_ranks, 1, peers.device, settings))
+    options, mask, waited = peers.attempt(
+        lambda: _prepare(peers.num_ranks, 1, peers.device, settings)
+    )
     peers.agree(
         {
             "the kind of device": peers.device.type,
@@ -69,7 +73,9 @@ def connect(peers: Peers, settings: Settings) -> Member:
     )
     window = peers.share(settings.window_bytes)
     owned = window, mask, waited
-    core = _core.connect(peers.rank, peers.num_ranks, peers.gather_bytes, window.addresses, owned, options)
+    core = _core.connect(
+        peers.rank, peers.num_ranks, peers.gather_bytes, window.addresses, owned, options
+    )
     return Member(core, None if mask is None else mask[0], waited[0], settings.window_bytes)
 
 
@@ -77,4 +83,7 @@ def local(ranks: Any, device: torch.device, settings: Settings) -> list[Member]:
     count = _arguments.integer("ranks", ranks, bits=32)
     options, mask, waited = _prepare(count, count, device, settings)
     cores = _core.local(count, (mask, waited), options)
-    return [Member(core, None if mask is None else mask[r], waited[r], settings.window_bytes) for r, core in enumerate(cores)]
+    return [
+        Member(core, None if mask is None else mask[r], waited[r], settings.window_bytes)
+        for r, core in enumerate(cores)
+    ]

@@ -39,7 +39,7 @@ class Group:
     A group knows no hidden size, token count or expert count, so one serves a whole model.
 
     Args:
-        process_group: The ranks, by default all. It is used only to set up, so any back end will do.
+        process_group: The ranks, by default all. It only sets up, so any back end will do.
         device: By default the current GPU, or the CPU where there is none.
         sms: The SMs (threads, on the CPU) that a call may use.
         timeout: Seconds that any one wait for a peer may last.
@@ -64,7 +64,9 @@ class Group:
         peers = Peers(process_group, chosen)
         settings = _setup.Settings(sms, timeout, window_bytes, on_timeout, bulk_copies)
         self._attach(_setup.connect(peers, settings), chosen, None)
-        self._shared: _registered.SharedTensors | None = _registered.SharedTensors(self._endpoint, peers)
+        self._shared: _registered.SharedTensors | None = _registered.SharedTensors(
+            self._endpoint, peers
+        )
 
     @classmethod
     def local(
@@ -169,7 +171,9 @@ class Group:
             if not arrays:
                 raise ValueError("x is an empty tuple")
             if values is not None:
-                values = _arguments.numbers("values", values, device, (spec.num_tokens, spec.num_columns))
+                values = _arguments.numbers(
+                    "values", values, device, (spec.num_tokens, spec.num_columns)
+                )
             narrowing = _requests.narrowing(arrays, quantise, scale_layout, global_scale)
             if defer and (compiles or (spec.capacity is None and not is_planned)):
                 raise ValueError("defer needs a capacity or a plan, and cannot be compiled")
@@ -228,7 +232,9 @@ class Group:
             summing = _requests.summing(out, plan, weights, values, addend, invariant)
             if into is not None:
                 _requests.like_the_sums("into", into, out, plan)
-                if not into.is_contiguous() or _eager.tracks(into, out, *summing[:2], *summing.addends):
+                if not into.is_contiguous() or _eager.tracks(
+                    into, out, *summing[:2], *summing.addends
+                ):
                     raise ValueError("into must be contiguous, and no input may need a gradient")
             if compiles and (defer or into is not None):
                 raise ValueError("defer and into cannot be compiled")
@@ -286,4 +292,6 @@ class Group:
             self.close()
 
     def __repr__(self) -> str:
-        return f"Group(rank={self.rank}, ranks={self.num_ranks}, device={self.device}, sms={self.sms})"
+        return (
+            f"Group(rank={self.rank}, ranks={self.num_ranks}, device={self.device}, sms={self.sms})"
+        )

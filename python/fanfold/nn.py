@@ -21,7 +21,7 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 
 class Shard:
-    """One rank's run of consecutive experts. Where ranks do not divide them, the last have fewer."""
+    """One rank's run of consecutive experts. If they divide unevenly, the last have fewer."""
 
     def __init__(self, group: Group, num_experts: int) -> None:
         self.group, self.num_experts = group, num_experts
@@ -30,16 +30,21 @@ class Shard:
         self._placement = None
         if num_experts % group.num_ranks:
             slots = torch.arange(self.size * group.num_ranks).view(group.num_ranks, -1)
-            self._placement = Placement(slots.where(slots < num_experts, -1), num_experts, group.device)
+            self._placement = Placement(
+                slots.where(slots < num_experts, -1), num_experts, group.device
+            )
 
     def __deepcopy__(self, memo: object) -> "Shard":
         """A copy of a model runs on the same group."""
         return self
 
     def take(self, weight: Tensor) -> torch.nn.Parameter:
-        """This rank's part of a weight of all experts, on the group's device. Spare room is zero."""
+        """This rank's part of all experts' weight, on the group's device. Spare room is zero."""
         if any(size % _GEMM_MULTIPLE for size in weight.shape[1:]):
-            raise ValueError(f"expert weights of shape {list(weight.shape[1:])} are not multiples of {_GEMM_MULTIPLE}")
+            raise ValueError(
+                f"expert weights of shape {list(weight.shape[1:])} "
+                f"are not multiples of {_GEMM_MULTIPLE}"
+            )
         mine = weight.detach()[self.group.rank * self.size :][: self.size].to(self.group.device)
         spare = mine.new_zeros((self.size - len(mine), *mine.shape[1:]))
         return torch.nn.Parameter(torch.cat([mine, spare]), weight.requires_grad)
@@ -94,11 +99,15 @@ class Experts(torch.nn.Module):
             raise ValueError(f"hidden and intermediate must be multiples of {_GEMM_MULTIPLE}")
         self.shard, self.gate, self.capacity = Shard(group, num_experts), gate, capacity
         # Ranks usually share a seed, and their experts must not come out alike.
-        generator = torch.Generator(group.device).manual_seed(int(torch.randint(1 << 40, (), device="cpu")) + group.rank)
+        generator = torch.Generator(group.device).manual_seed(
+            int(torch.randint(1 << 40, (), device="cpu")) + group.rank
+        )
 
         def linear(outputs: int, inputs: int) -> torch.nn.Parameter:
             weight = torch.empty(self.shard.size, outputs, inputs, dtype=dtype, device=group.device)
-            return torch.nn.Parameter(weight.uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator))
+            return torch.nn.Parameter(
+                weight.uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
+            )
 
         self.gate_up_proj = linear(2 * intermediate, hidden)
         self.down_proj = linear(hidden, intermediate)

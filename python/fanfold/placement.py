@@ -26,7 +26,9 @@ class Placement:
         if table.is_floating_point() or table.is_complex() or table.dtype == torch.bool:
             raise TypeError(f"slots must hold integers, not {table.dtype}")
         if table.dim() != 2:
-            raise ValueError(f"slots has shape {list(table.shape)}; it must be [ranks, slots per rank]")
+            raise ValueError(
+                f"slots has shape {list(table.shape)}; it must be [ranks, slots per rank]"
+            )
         self.slots: tuple[tuple[int, ...], ...] = tuple(map(tuple, table.tolist()))
         self.num_experts = _arguments.integer("num_experts", num_experts)
         words, self._fingerprint = _core.placement_table(table.flatten().tolist(), self.num_experts)
@@ -47,13 +49,24 @@ def balance(
     weights = torch.as_tensor(loads, device="cpu").double()
     if weights.dim() != 1 or len(weights) == 0 or not (weights.isfinite() & (weights >= 0)).all():
         raise ValueError("loads must be one finite, non-negative number per expert")
-    if _arguments.integer("num_ranks", num_ranks) < 1 or _arguments.integer("spare_slots", spare_slots) < 0:
+    if (
+        _arguments.integer("num_ranks", num_ranks) < 1
+        or _arguments.integer("spare_slots", spare_slots) < 0
+    ):
         raise ValueError("num_ranks must be positive, and spare_slots must not be negative")
     each = -(-(len(weights) + spare_slots) // num_ranks)
     copies = _replicate(weights.tolist(), spare_slots, num_ranks)
-    shares = [(load / n, expert) for expert, (load, n) in enumerate(zip(weights.tolist(), copies, strict=True)) for _ in range(n)]
+    shares = [
+        (load / n, expert)
+        for expert, (load, n) in enumerate(zip(weights.tolist(), copies, strict=True))
+        for _ in range(n)
+    ]
     ranks = _pack(shares + [(0.0, -1)] * (each * num_ranks - len(shares)), num_ranks, each)
-    return Placement([sorted((e for _, e in rank), key=lambda e: (e < 0, e)) for rank in ranks], len(weights), device)
+    return Placement(
+        [sorted((e for _, e in rank), key=lambda e: (e < 0, e)) for rank in ranks],
+        len(weights),
+        device,
+    )
 
 
 def _replicate(loads: list[float], spare_slots: int, most: int) -> list[int]:
@@ -70,14 +83,18 @@ def _replicate(loads: list[float], spare_slots: int, most: int) -> list[int]:
     return copies
 
 
-def _pack(shares: list[tuple[float, int]], num_ranks: int, each: int) -> list[list[tuple[float, int]]]:
-    """The largest share goes to the lightest rank with room, if it can to one without that expert."""
+def _pack(
+    shares: list[tuple[float, int]], num_ranks: int, each: int
+) -> list[list[tuple[float, int]]]:
+    """The largest share goes to the lightest rank with room, best one without that expert."""
     ranks: list[list[tuple[float, int]]] = [[] for _ in range(num_ranks)]
     held: list[set[int]] = [set() for _ in range(num_ranks)]
     totals = [0.0] * num_ranks
     for load, expert in sorted(shares, reverse=True):
         *_, rank = min(
-            (expert in held[r], totals[r], len(ranks[r]), r) for r in range(num_ranks) if len(ranks[r]) < each
+            (expert in held[r], totals[r], len(ranks[r]), r)
+            for r in range(num_ranks)
+            if len(ranks[r]) < each
         )
         ranks[rank].append((load, expert))
         held[rank].add(expert)

@@ -31,7 +31,8 @@ class Plan:
     """Says where each token's rows are. It never changes, and any number may be alive.
 
     Its tensors are on the group's device, in the order of the stream that made it. A segment is the
-    rows of one local expert, of one slot if there is a placement, or all rows in the layout by token.
+    rows of one local expert, of one slot if there is a placement, or all rows in the layout
+    by token.
     """
 
     # Set once planning is queued. Compiled code has no core plan, and has the counts as tensors.
@@ -104,7 +105,11 @@ class Plan:
     @property
     def _num_segments(self) -> int:
         spec = self._spec
-        return 1 if spec.layout == BY_TOKEN else (spec.num_slots or spec.num_experts) // self._num_ranks
+        return (
+            1
+            if spec.layout == BY_TOKEN
+            else (spec.num_slots or spec.num_experts) // self._num_ranks
+        )
 
     def _field(self, index: int, name: str, dtype: torch.dtype, count: int) -> torch.Tensor:
         if self._counts is not None:

@@ -14,13 +14,22 @@ from fanfold.nn import Shard
 Tensor = torch.Tensor
 
 _NAME = "fanfold"
-_PLAIN_LAYOUT = {"has_gate": True, "is_concatenated": True, "has_bias": False, "is_transposed": False}
+_PLAIN_LAYOUT = {
+    "has_gate": True,
+    "is_concatenated": True,
+    "has_bias": False,
+    "is_transposed": False,
+}
 
 
-def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def _forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
     shard = getattr(module, "fanfold_shard", None)
     if not isinstance(shard, Shard):
-        raise ValueError(f"these experts are not sharded, but their config says {_NAME}; call shard_experts")
+        raise ValueError(
+            f"these experts are not sharded, but their config says {_NAME}; call shard_experts"
+        )
     tokens = hidden_states, top_k_index, top_k_weights
     return shard.apply(tokens, module.gate_up_proj, module.down_proj, module._apply_gate)
 
@@ -41,7 +50,9 @@ def shard_experts(model: Any, group: Group) -> None:
     """
     modules = _experts_of(model)
     if not modules:
-        raise ValueError(f"{type(model).__name__} has no experts that use transformers' experts hook")
+        raise ValueError(
+            f"{type(model).__name__} has no experts that use transformers' experts hook"
+        )
     for module in modules:
         if hasattr(module, "fanfold_shard"):
             raise ValueError("the model's experts are already sharded")
@@ -50,7 +61,10 @@ def shard_experts(model: Any, group: Group) -> None:
                 raise ValueError(f"experts with {name}={getattr(module, name)} are not supported")
     for module in modules:
         shard = Shard(group, len(module.gate_up_proj))
-        module.gate_up_proj, module.down_proj = shard.take(module.gate_up_proj), shard.take(module.down_proj)
+        module.gate_up_proj, module.down_proj = (
+            shard.take(module.gate_up_proj),
+            shard.take(module.down_proj),
+        )
         module.fanfold_shard = shard
     model.set_experts_implementation(_NAME)
     model.generate = functools.partial(_generate, model)

@@ -31,7 +31,8 @@ void prefer_huge_pages(const protocol::Call& call) {
   for (const protocol::Columns& columns : std::span(call.payloads).first(call.num_payloads)) {
     void* begin = columns.to;
     std::size_t size = rows * columns.to_pitch;
-    if (call.plan.layout != Layout::kStrided && columns.num_bytes == columns.to_pitch && std::align(kHugePage, kHugePage, begin, size) != nullptr) {
+    if (call.plan.layout != Layout::kStrided && columns.num_bytes == columns.to_pitch &&
+        std::align(kHugePage, kHugePage, begin, size) != nullptr) {
       madvise(begin, size / kHugePage * kHugePage, MADV_HUGEPAGE);
     }
   }
@@ -47,7 +48,8 @@ protocol::Hardware Backend::hardware() const {
 
 std::shared_ptr<void> Backend::allocate(std::int64_t num_bytes) {
   static constexpr std::align_val_t kAlignment{protocol::kLineBytes};
-  return {operator new(num_bytes, kAlignment), [](void* data) { operator delete(data, kAlignment); }};
+  return {operator new(num_bytes, kAlignment),
+          [](void* data) { operator delete(data, kAlignment); }};
 }
 
 void Backend::write(void* to, std::span<const std::byte> bytes) {

@@ -35,7 +35,8 @@ struct Float16 {
 
   static float widen(Bits bits) {
     const std::uint32_t magnitude = bits & 0x7FFFU;
-    const std::uint32_t normal = (magnitude << 13) + pick(magnitude >= 0x7C00, 2 * kRebias, kRebias);
+    const std::uint32_t normal =
+        (magnitude << 13) + pick(magnitude >= 0x7C00, 2 * kRebias, kRebias);
     const float subnormal = std::bit_cast<float>(kSubnormalBaseBits | magnitude) - kSubnormalBase;
     return std::bit_cast<float>(
         (bits & 0x8000U) << 16 |

@@ -48,7 +48,7 @@ struct Outcome {
 std::shared_ptr<void> map(const Address& address) {
   const std::string path =
       "/proc/" + std::to_string(address.process) + "/fd/" + std::to_string(address.descriptor);
-  struct stat found {};
+  struct stat found{};
   if (stat(path.c_str(), &found) != 0) return nullptr;
   if (found.st_ino != address.inode) {
     errno = ESRCH;  // the number names another process here, as across containers
@@ -83,10 +83,10 @@ std::vector<std::shared_ptr<void>> share_host_memory(const Bootstrap& bootstrap,
                .inode = 0,
                .process = getpid(),
                .descriptor = file.descriptor()};
-  struct stat made {};
-  const bool created = file.descriptor() >= 0 && fchmod(file.descriptor(), S_IRUSR | S_IWUSR) == 0 &&
-                       ftruncate(file.descriptor(), mine.num_bytes) == 0 &&
-                       fstat(file.descriptor(), &made) == 0;
+  struct stat made{};
+  const bool created =
+      file.descriptor() >= 0 && fchmod(file.descriptor(), S_IRUSR | S_IWUSR) == 0 &&
+      ftruncate(file.descriptor(), mine.num_bytes) == 0 && fstat(file.descriptor(), &made) == 0;
   Outcome outcome{created ? 0 : errno, bootstrap.rank};
   mine.inode = made.st_ino;
   std::ifstream("/proc/sys/kernel/random/boot_id").read(mine.boot_id.data(), mine.boot_id.size());

@@ -77,12 +77,16 @@ template <int kElements>
         amax = std::max(amax, static_cast<std::uint16_t>(magnitude > kInfinity ? 0 : magnitude));
       }
       const auto scale = protocol::scale_block(row.format, BFloat16::widen(amax), row.global_scale);
-      std::memcpy(row.scales + format.scales_bytes(base + first), &scale.stored, format.scale_bytes);
-      for (int i = first; i < first + kElements; ++i) scaled[i] = BFloat16::widen(tokens[i]) * scale.factor;
+      std::memcpy(row.scales + format.scales_bytes(base + first), &scale.stored,
+                  format.scale_bytes);
+      for (int i = first; i < first + kElements; ++i)
+        scaled[i] = BFloat16::widen(tokens[i]) * scale.factor;
     }
-    auto* elements = reinterpret_cast<std::uint8_t*>(row.elements) + base / format.elements_per_byte;
+    auto* elements =
+        reinterpret_cast<std::uint8_t*>(row.elements) + base / format.elements_per_byte;
     if (format.elements_per_byte == 1) {
-      for (int i = 0; i < count; ++i) elements[i] = static_cast<std::uint8_t>(protocol::to_e4m3(scaled[i]));
+      for (int i = 0; i < count; ++i)
+        elements[i] = static_cast<std::uint8_t>(protocol::to_e4m3(scaled[i]));
     } else {
       for (std::ptrdiff_t i = 0; i < count / 2; ++i) {
         elements[i] = static_cast<std::uint8_t>(protocol::to_e2m1(scaled[2 * i]) |

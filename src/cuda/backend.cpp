@@ -92,10 +92,12 @@ class Backend final : public protocol::Backend {
     sequence.join(stream, capture);
     std::optional<Meeting>& meeting = site_->meeting();
     const protocol::Call& first = launches.front().call;
-    const bool meets = meeting && first.phase != protocol::Phase::kSend && meeting->is_needed(stream);
+    const bool meets =
+        meeting && first.phase != protocol::Phase::kSend && meeting->is_needed(stream);
     if (meets && first.operation != protocol::Operation::kReject) {
       for (std::size_t i = 0; i < launches.size(); i += Meeting::kMostLaunches) {
-        const auto some = launches.subspan(i, std::min(launches.size() - i, Meeting::kMostLaunches));
+        const auto some =
+            launches.subspan(i, std::min(launches.size() - i, Meeting::kMostLaunches));
         meeting->launch(site_->device(), some, stream, [this] { return is_hopeless(); });
       }
     } else {

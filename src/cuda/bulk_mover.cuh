@@ -48,8 +48,8 @@ class BulkMover {
   }
 
   /// Copies the source of each run in `lanes` to all its terms, as many runs at once as fit.
-  __device__ __forceinline__ void fan_out(const Hand<Term>& hand, std::uint32_t lanes, int num_bytes,
-                                          std::uint64_t policy) {
+  __device__ __forceinline__ void fan_out(const Hand<Term>& hand, std::uint32_t lanes,
+                                          int num_bytes, std::uint64_t policy) {
     const int piece = piece_bytes(num_bytes, 1);
     const int batch_runs = static_cast<unsigned>(stage_bytes_) / piece;
     const std::uint32_t sources = lanes & hand.lasts;
@@ -76,6 +76,23 @@ class BulkMover {
         });
         ptx::cp_async_bulk_commit_group();
       }
+    }
+  }
+
+  /// Brings a row into the stage, in whole stripes but for the last.
+  template <class Action>
+  __device__ __forceinline__ void for_each_piece(const std::byte* from, int num_bytes,
+                                                 Action action) {
+    const int piece = stage_bytes_ & -kStripeBytes;
+    free_stage();
+#pragma unroll 1
+    for (int at = 0; at < num_bytes; at += piece) {
+      const int size = min(piece, num_bytes - at);
+      expect(size);
+      load(0, from + at, size);
+      await_loads();
+      action(at, size);
+      hand_back();
     }
   }
 
@@ -206,7 +223,8 @@ class BulkMover {
   template <class T>
   __device__ __forceinline__ static void sum_two(const Rows& rows) {
     const auto add = [&](int at) {
-      return Floats<T, uint4>::add_two(unit_at(rows.first + at), unit_at(rows.first + rows.pitch + at));
+      return Floats<T, uint4>::add_two(unit_at(rows.first + at),
+                                       unit_at(rows.first + rows.pitch + at));
     };
     int at = lane_offset();
 #pragma unroll 1

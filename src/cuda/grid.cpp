@@ -61,9 +61,10 @@ BlockShape Device::fit(protocol::Call& call) const {
   const bool is_hopper_or_later = hardware_.compute_capability >= 90;
   const int word_bytes = sizeof(std::int32_t);
   if (call.plans && !call.tries_direct) {
-    call.team_size = std::min({call.team_size, kMaxPlanningWarps,
-                               shared_bytes_ / word_bytes / call.plan.num_keys});
-    return {kernel, call.team_size, call.plan.scratch_words(call.team_size) * word_bytes, is_hopper_or_later};
+    call.team_size = std::min(
+        {call.team_size, kMaxPlanningWarps, shared_bytes_ / word_bytes / call.plan.num_keys});
+    return {kernel, call.team_size, call.plan.scratch_words(call.team_size) * word_bytes,
+            is_hopper_or_later};
   }
   static_assert(kLeastStageBytes >= protocol::kMaxDirectSegments * sizeof(std::int32_t));
   call.team_size = std::min({call.team_size, call.tries_direct ? kMaxDirectWarps : kMaxWarps,
@@ -71,7 +72,8 @@ BlockShape Device::fit(protocol::Call& call) const {
   // Shared memory comes out of the first cache, which the vector mover needs for its loads.
   const bool stages = is_hopper_or_later && call.bulk_copies && call.num_payloads > 0 &&
                       call.payloads[0].num_bytes % 16 == 0;
-  call.stage_bytes = stages ? shared_bytes_ / call.team_size / kStageGrain * kStageGrain : kLeastStageBytes;
+  call.stage_bytes =
+      stages ? shared_bytes_ / call.team_size / kStageGrain * kStageGrain : kLeastStageBytes;
   return {kernel, call.team_size, call.team_size * call.stage_bytes, is_hopper_or_later};
 }
 
@@ -88,7 +90,8 @@ void launch_grid(const BlockShape& shape, int num_blocks, int num_ranks,
                                   .stream = stream,
                                   .attrs = &early,
                                   .numAttrs = starts_early ? 1U : 0U};
-  std::array<void*, 2> arguments{const_cast<protocol::Launch*>(&launch), const_cast<Crowd*>(&crowd)};
+  std::array<void*, 2> arguments{const_cast<protocol::Launch*>(&launch),
+                                 const_cast<Crowd*>(&crowd)};
   check(cudaLaunchKernelExC(&config, shape.kernel, arguments.data()), "launch a kernel");
 }
 

@@ -20,7 +20,8 @@ void stage(const protocol::Launch& launch, protocol::Launch* to, cudaStream_t st
 
 Meeting::Meeting(int num_ranks)
     : seats_(num_ranks),
-      launches_(allocate_device_memory(num_ranks * std::int64_t{kMostLaunches * sizeof(protocol::Launch)})) {}
+      launches_(allocate_device_memory(num_ranks *
+                                       std::int64_t{kMostLaunches * sizeof(protocol::Launch)})) {}
 
 protocol::Launch* Meeting::staged(std::size_t index) const {
   return static_cast<protocol::Launch*>(launches_.get()) + index * seats_.size();
@@ -61,8 +62,8 @@ bool Meeting::all_have_made(std::uint64_t calls) const {
                              [&](const Seat& seat) { return seat.left || seat.calls >= calls; });
 }
 
-void Meeting::launch(const Device& device, std::span<protocol::Launch> launches, cudaStream_t stream,
-                     const std::function<bool()>& gives_up) {
+void Meeting::launch(const Device& device, std::span<protocol::Launch> launches,
+                     cudaStream_t stream, const std::function<bool()>& gives_up) {
   const protocol::Call& call = launches.front().call;
   Seat& seat = seats_[call.rank];
   std::vector<BlockShape> shapes;
@@ -74,7 +75,8 @@ void Meeting::launch(const Device& device, std::span<protocol::Launch> launches,
   }
   seat.staged.record(stream);
 
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::nanoseconds(call.timeout_ns);
+  const auto deadline =
+      std::chrono::steady_clock::now() + std::chrono::nanoseconds(call.timeout_ns);
   std::unique_lock lock(mutex_);
   seat.shapes = std::move(shapes);
   seat.stream = stream;
@@ -118,7 +120,8 @@ void Meeting::launch_party(std::span<const int> ranks, std::size_t index, bool o
 void Meeting::launch_waiting(std::uint64_t calls, bool overdue) {
   const std::vector<std::vector<int>> parties = form_parties(calls);
   const auto for_each_party = [&](auto action) {
-    for (std::size_t i = 0; i < parties.size(); ++i) action(parties[i], tracks_.at((next_track_ + i) % tracks_.size()));
+    for (std::size_t i = 0; i < parties.size(); ++i)
+      action(parties[i], tracks_.at((next_track_ + i) % tracks_.size()));
   };
   // In this order nothing that waits for a kernel is queued ahead of one that the kernel needs.
   for_each_party([&](const auto& ranks, const Track& track) {

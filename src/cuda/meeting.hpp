@@ -56,7 +56,8 @@ class Meeting {
   [[nodiscard]] protocol::Launch* staged(std::size_t index) const;
   [[nodiscard]] bool all_have_made(std::uint64_t calls) const;
   [[nodiscard]] std::vector<std::vector<int>> form_parties(std::uint64_t calls) const;
-  void launch_party(std::span<const int> ranks, std::size_t index, bool overdue, cudaStream_t stream);
+  void launch_party(std::span<const int> ranks, std::size_t index, bool overdue,
+                    cudaStream_t stream);
   void launch_waiting(std::uint64_t calls, bool overdue);
 
   std::mutex mutex_;

@@ -20,9 +20,8 @@ __device__ __forceinline__ int lane_id() { return static_cast<int>(threadIdx.x %
 /// True in one lane, the same each time. All lanes must call it.
 __device__ __forceinline__ bool elected() {
   std::uint32_t chosen = 0;
-  asm volatile(
-      "{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff; selp.b32 %0, 1, 0, chosen; }"
-      : "=r"(chosen));
+  asm volatile("{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff; selp.b32 %0, 1, 0, chosen; }"
+               : "=r"(chosen));
   return chosen != 0;
 }
 
@@ -53,12 +52,13 @@ __device__ __forceinline__ void bulk_load(std::byte* shared, const std::byte* gl
       : "memory");
 }
 
-__device__ __forceinline__ void bulk_store(std::byte* global, const std::byte* shared, int num_bytes,
-                                           std::uint64_t policy) {
-  asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(
-                   global),
-               "r"(shared_address(shared)), "r"(num_bytes), "l"(policy)
-               : "memory");
+__device__ __forceinline__ void bulk_store(std::byte* global, const std::byte* shared,
+                                           int num_bytes, std::uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(
+          global),
+      "r"(shared_address(shared)), "r"(num_bytes), "l"(policy)
+      : "memory");
 }
 
 __device__ __forceinline__ void store_vector(std::byte* global, uint4 value, std::uint64_t policy) {

@@ -1,59 +1,88 @@
-// Quantises a token with a warp. Each lane takes eight elements at a time.
+// Quantises a token with a warp. The token may be in global or shared memory.
 #pragma once
 
 #include <cuda_fp8.h>
 
-#include "cuda/vector_mover.cuh"
+#include "cuda/arithmetic.cuh"
+#include "cuda/warp.cuh"
 #include "protocol/quantising.hpp"
 
 namespace fanfold::gpu {
 
-/// The largest magnitude in `block_lanes` lanes. __hmax2 leaves NaN out.
-__device__ __forceinline__ float block_amax(uint4 unit, int block_lanes) {
-  const auto* pairs = reinterpret_cast<const __nv_bfloat162*>(&unit);
+/// What a lane takes at a time.
+struct Strip {
+  static constexpr int kUnits = 2;
+  static constexpr int kElements = protocol::kQuantisedMultiple;
+  uint4 units[kUnits];
+};
+static_assert(sizeof(Strip) == Strip::kElements * sizeof(__nv_bfloat16));
+
+/// The largest magnitude in `kBlockLanes` lanes. __hmax2 leaves NaN out.
+template <int kBlockLanes>
+__device__ __forceinline__ float block_amax(const Strip& strip) {
+  const auto* pairs = reinterpret_cast<const __nv_bfloat162*>(&strip);
   __nv_bfloat162 amax = __float2bfloat162_rn(0);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) amax = __hmax2(amax, __habs2(pairs[i]));
+  for (int i = 0; i < Strip::kElements / 2; ++i) amax = __hmax2(amax, __habs2(pairs[i]));
 #pragma unroll
-  for (int step = 1; step < kWarpLanes / 2; step *= 2) {
-    if (step < block_lanes) amax = __hmax2(amax, __shfl_xor_sync(kAllLanes, amax, step));
+  for (int step = 1; step < kBlockLanes; step *= 2) {
+    amax = __hmax2(amax, __shfl_xor_sync(kAllLanes, amax, step));
   }
   return fmaxf(__low2float(amax), __high2float(amax));
 }
 
+using StripFloats = Floats<__nv_bfloat16, uint4>;
+
+__device__ __forceinline__ std::uint32_t pack_e2m1(const StripFloats& floats) {
+  std::uint32_t nibbles = 0;
+#pragma unroll
+  for (int j = 0; j < StripFloats::kCount; ++j)
+    nibbles |= protocol::to_e2m1(floats.values[j]) << 4 * j;
+  return nibbles;
+}
+
+__device__ __forceinline__ std::uint32_t pack_e4m3(const StripFloats& floats, int first) {
+  const auto pair = [&](int j) -> std::uint32_t {
+    return __nv_cvt_float2_to_fp8x2({floats.values[j], floats.values[j + 1]}, __NV_SATFINITE,
+                                    __NV_E4M3);
+  };
+  return pair(first) | pair(first + 2) << 16;
+}
+
 template <Quantisation kFormat>
 __device__ __forceinline__ void quantise_as(const protocol::Quantising& row) {
-  constexpr int kDepth = 4;
+  constexpr int kDepth = 2;
   constexpr protocol::NarrowFormat kSizes = protocol::describe(kFormat);
-  using Row = vector::Span<uint4, kDepth>;
-  using Elements = Floats<__nv_bfloat16, uint4>;
-  constexpr int kBlockLanes = kSizes.block_elements / Elements::kCount;
+  constexpr int kBlockLanes = kSizes.block_elements / Strip::kElements;
+  using Scale = std::conditional_t<kSizes.scale_bytes == 4, std::uint32_t, std::uint8_t>;
 
-  const int num_bytes = row.count * 2;
+  const unsigned num_strips = static_cast<unsigned>(row.count) / Strip::kElements;
 #pragma unroll 1
-  for (int at = 0; at < num_bytes; at += Row::kBytes) {
-    const Row tokens = Row::load(row.from, at, num_bytes);
+  for (unsigned first = 0; first < num_strips; first += kDepth * kWarpLanes) {
+    Strip strips[kDepth]{};
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
-      const auto scale = protocol::scale_block(kFormat, block_amax(tokens.units[i], kBlockLanes), row.global_scale);
-      const Elements scaled = Elements::widen(tokens.units[i]).times(scale.factor);
-      const int first = Row::offset(at, i) / 2;
-      if (first >= row.count) continue;
-
-      if constexpr (kSizes.elements_per_byte == 2) {
-        std::uint32_t nibbles = 0;
+      const unsigned index = first + i * kWarpLanes + lane_id();
+      if (index < num_strips) strips[i] = reinterpret_cast<const Strip*>(row.from)[index];
+    }
 #pragma unroll
-        for (int j = 0; j < Elements::kCount; ++j) nibbles |= protocol::to_e2m1(scaled.values[j]) << 4 * j;
-        *reinterpret_cast<std::uint32_t*>(row.elements + first / 2) = nibbles;
+    for (int i = 0; i < kDepth; ++i) {
+      const auto scale =
+          protocol::scale_block(kFormat, block_amax<kBlockLanes>(strips[i]), row.global_scale);
+      const StripFloats low = StripFloats::widen(strips[i].units[0]).times(scale.factor);
+      const StripFloats high = StripFloats::widen(strips[i].units[1]).times(scale.factor);
+      const unsigned index = first + i * kWarpLanes + lane_id();
+      if (index >= num_strips) continue;
+      if constexpr (kSizes.elements_per_byte == 2) {
+        reinterpret_cast<uint2*>(row.elements)[index] = {pack_e2m1(low), pack_e2m1(high)};
       } else {
-        const auto pair = [&](int j) -> std::uint32_t {
-          return __nv_cvt_float2_to_fp8x2({scaled.values[j], scaled.values[j + 1]}, __NV_SATFINITE, __NV_E4M3);
-        };
-        *reinterpret_cast<uint2*>(row.elements + first) = {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+        reinterpret_cast<uint4*>(row.elements)[index] = {pack_e4m3(low, 0), pack_e4m3(low, 4),
+                                                         pack_e4m3(high, 0), pack_e4m3(high, 4)};
       }
-      if (lane_id() % kBlockLanes != 0) continue;
-      using Scale = std::conditional_t<kSizes.scale_bytes == 4, std::uint32_t, std::uint8_t>;
-      reinterpret_cast<Scale*>(row.scales)[first / kSizes.block_elements] = static_cast<Scale>(scale.stored);
+      if (index % kBlockLanes == 0) {
+        reinterpret_cast<Scale*>(row.scales)[index / kBlockLanes] =
+            static_cast<Scale>(scale.stored);
+      }
     }
   }
 }

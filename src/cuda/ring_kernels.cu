@@ -31,7 +31,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpLanes, 1)
   protocol::run_exchange<kOperation>(worker, context, launch);
 }
 
-__global__ void reject(const __grid_constant__ Launch own, const __grid_constant__ Crowd /*crowd*/) {
+__global__ void reject(const __grid_constant__ Launch own,
+                       const __grid_constant__ Crowd /*crowd*/) {
   Warp warp;
   reject_call(warp, own.call);
 }

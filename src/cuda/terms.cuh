@@ -16,16 +16,21 @@ using protocol::Term;
 template <class T>
 __device__ __forceinline__ T from_lane(T value, int lane) {
   if constexpr (std::is_pointer_v<T>) {
-    return reinterpret_cast<T>(__shfl_sync(kAllLanes, reinterpret_cast<std::uint64_t>(value), lane));
+    return reinterpret_cast<T>(
+        __shfl_sync(kAllLanes, reinterpret_cast<std::uint64_t>(value), lane));
   } else {
     return static_cast<T>(__shfl_sync(kAllLanes, +value, lane));
   }
 }
 
-__device__ __forceinline__ std::uint32_t ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
+__device__ __forceinline__ std::uint32_t ballot(bool vote) {
+  return __ballot_sync(kAllLanes, vote);
+}
 __device__ __forceinline__ int lowest(std::uint32_t lanes) { return __ffs(lanes) - 1; }
 __device__ __forceinline__ int highest(std::uint32_t lanes) { return 31 - __clz(lanes); }
-__device__ __forceinline__ std::uint32_t lanes_through(int lane) { return kAllLanes >> (31 - lane); }
+__device__ __forceinline__ std::uint32_t lanes_through(int lane) {
+  return kAllLanes >> (31 - lane);
+}
 
 template <class Action>
 __device__ __forceinline__ void for_each_lane(std::uint32_t lanes, Action action) {

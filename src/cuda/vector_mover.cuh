@@ -42,7 +42,8 @@ struct Span {
     Span span{};
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
-      if (offset(at, i) < num_bytes) span.units[i] = *reinterpret_cast<const Unit*>(row + offset(at, i));
+      if (offset(at, i) < num_bytes)
+        span.units[i] = *reinterpret_cast<const Unit*>(row + offset(at, i));
     }
     return span;
   }
@@ -57,7 +58,8 @@ struct Span {
 
 __device__ __forceinline__ void fill(std::byte* to, std::int64_t num_bytes, std::uint8_t byte) {
   const std::uint32_t word = byte * 0x01010101U;
-  const std::int64_t head = min(static_cast<std::int64_t>(-reinterpret_cast<std::uint64_t>(to) % 16), num_bytes);
+  const std::int64_t head =
+      min(static_cast<std::int64_t>(-reinterpret_cast<std::uint64_t>(to) % 16), num_bytes);
   const std::int64_t tail = head + (num_bytes - head) / 16 * 16;
   if (lane_id() < head) to[lane_id()] = std::byte{byte};
 #pragma unroll 4
@@ -73,7 +75,8 @@ __device__ __forceinline__ void fan_out_units(const Hand<Term>& hand, int num_by
   if (num_bytes <= 8 * static_cast<int>(sizeof(Unit))) {
     // Most lanes would idle on a row this narrow, so each lane takes a row.
     for (int at = 0; at < num_bytes && lane_id() < hand.size(); at += sizeof(Unit)) {
-      *reinterpret_cast<Unit*>(hand.term.to + at) = *reinterpret_cast<const Unit*>(hand.term.from + at);
+      *reinterpret_cast<Unit*>(hand.term.to + at) =
+          *reinterpret_cast<const Unit*>(hand.term.from + at);
     }
     return;
   }
@@ -82,7 +85,8 @@ __device__ __forceinline__ void fan_out_units(const Hand<Term>& hand, int num_by
 #pragma unroll 1
     for (int at = 0; at < num_bytes; at += Row::kBytes) {
       const Row row = Row::load(from, at, num_bytes);
-      for_each_lane(run, [&](int lane) { row.store(from_lane(hand.term.to, lane), at, num_bytes); });
+      for_each_lane(run,
+                    [&](int lane) { row.store(from_lane(hand.term.to, lane), at, num_bytes); });
     }
   });
 }

@@ -47,8 +47,17 @@ class Worker : public Warp {
     vector::fill(to, num_bytes, byte);
   }
 
-  __device__ __forceinline__ static void quantise(const protocol::Quantising& row) {
-    gpu::quantise(row);
+  /// A load queues behind the SM's stores, so it pays to fetch as much as the stage holds.
+  __device__ __forceinline__ void quantise(const protocol::Quantising& row) {
+    if (!goes_in_bulk(0)) return gpu::quantise(row);
+    if constexpr (kHasBulkCopies) {
+      const protocol::NarrowFormat format = protocol::describe(row.format);
+      bulk_.for_each_piece(row.from, row.count * 2, [&](int at, int size) {
+        gpu::quantise({bulk_.stage(), row.elements + at / 2 / format.elements_per_byte,
+                       row.scales + format.scales_bytes(at / 2), size / 2, row.format,
+                       row.global_scale});
+      });
+    }
   }
 
   template <class TermAt>
@@ -83,7 +92,8 @@ class Worker : public Warp {
       }
       const std::uint32_t wanted = hand.lanes & ballot(hand.term.to != nullptr);
       const std::uint32_t lanes = wanted & ballot(hand.term.from != nullptr);
-      for_each_lane(wanted ^ lanes, [&](int empty) { fill(from_lane(hand.term.to, empty), num_bytes, 0); });
+      for_each_lane(wanted ^ lanes,
+                    [&](int empty) { fill(from_lane(hand.term.to, empty), num_bytes, 0); });
       const std::uint32_t bits = address_bits(num_bytes, hand.term.from, hand.term.to);
       if (goes_in_bulk(bits)) {
         if constexpr (kHasBulkCopies) bulk_.template fold<T>(hand, lanes, num_bytes, policy(flow));
@@ -102,7 +112,8 @@ class Worker : public Warp {
           address_bits(num_bytes, hand.term.from, hand.term.to, hand.term.other);
       float dot = 0;
       if (goes_in_bulk(bits)) {
-        if constexpr (kHasBulkCopies) dot = bulk_.template scale<T>(hand, num_bytes, passing_policy());
+        if constexpr (kHasBulkCopies)
+          dot = bulk_.template scale<T>(hand, num_bytes, passing_policy());
       } else {
         dot = vector::scale<T>(hand, num_bytes, bits);
       }

@@ -44,7 +44,8 @@ class Areas {
     second_direct_ = total - direct;
     second_ring_ = direct;
     ring_bytes_ = static_cast<std::int32_t>(least(total - direct, kLargestRing));
-    max_choices_ = static_cast<std::int32_t>(least<std::int64_t>(direct / kBytesPerChoice, kMaxDirectChoices));
+    max_choices_ =
+        static_cast<std::int32_t>(least<std::int64_t>(direct / kBytesPerChoice, kMaxDirectChoices));
     mailbox_bytes_ = round_up(4 * (max_segments() + 2 * max_choices_), 16);
     outbox_at_ = round_up(num_ranks * mailbox_bytes_, kLineBytes);
     inbox_at_ = outbox_at_ + whole_lines(direct / 8);
@@ -65,7 +66,8 @@ class Areas {
     return least(max_choices_, kMaxDirectSegments);
   }
   [[nodiscard]] FANFOLD_HD Mailbox mailbox(Window* receiver, std::uint64_t call, int sender) const {
-    auto* counts = reinterpret_cast<std::int32_t*>(direct(receiver, call) + sender * std::ptrdiff_t{mailbox_bytes_});
+    auto* counts = reinterpret_cast<std::int32_t*>(direct(receiver, call) +
+                                                   sender * std::ptrdiff_t{mailbox_bytes_});
     auto* choices = reinterpret_cast<std::uint32_t*>(counts + max_segments());
     return {counts, choices, reinterpret_cast<float*>(choices + max_choices_)};
   }
@@ -74,10 +76,13 @@ class Areas {
   [[nodiscard]] FANFOLD_HD std::byte* outbox(Window* owner, std::uint64_t call) const {
     return direct(owner, call) + outbox_at_;
   }
-  [[nodiscard]] FANFOLD_HD constexpr std::int64_t outbox_bytes() const { return inbox_at_ - outbox_at_; }
+  [[nodiscard]] FANFOLD_HD constexpr std::int64_t outbox_bytes() const {
+    return inbox_at_ - outbox_at_;
+  }
 
   /// Rows that peers push, from the share of `sender` on. Senders may also divide the whole.
-  [[nodiscard]] FANFOLD_HD std::byte* inbox(Window* receiver, std::uint64_t call, int sender) const {
+  [[nodiscard]] FANFOLD_HD std::byte* inbox(Window* receiver, std::uint64_t call,
+                                            int sender) const {
     return direct(receiver, call) + inbox_at_ + sender * share_bytes_;
   }
   [[nodiscard]] FANFOLD_HD constexpr std::int64_t share_bytes() const { return share_bytes_; }

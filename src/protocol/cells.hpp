@@ -67,9 +67,10 @@ FANFOLD_WORK void deal_cells(Dealer& dealer, const Batches& batches, Take take) 
     const unsigned group = index / pieces;
     const auto first_token = static_cast<int>(group / batches.count * tokens);
     const auto first_byte = static_cast<int>(index % pieces * piece_grains * kGrainBytes);
-    take(Cell{static_cast<int>(group % batches.count), first_token,
-              least<int>(static_cast<int>(tokens), batches.num_tokens - first_token), first_byte,
-              least<int>(static_cast<int>(piece_grains * kGrainBytes), batches.row_bytes - first_byte)});
+    take(Cell{
+        static_cast<int>(group % batches.count), first_token,
+        least<int>(static_cast<int>(tokens), batches.num_tokens - first_token), first_byte,
+        least<int>(static_cast<int>(piece_grains * kGrainBytes), batches.row_bytes - first_byte)});
   });
 }
 

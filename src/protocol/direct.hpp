@@ -20,7 +20,8 @@ FANFOLD_WORK void choose_path(W& worker, Context& context) {
   if (worker.lane() == 0) describe_inputs(call);
   if (call.plans) return;
   const PlanSummary& summary = *call.plan.summary;
-  const std::int64_t partials = std::int64_t{summary.max_tokens} * call.plan.stride * call.ring_pitch;
+  const std::int64_t partials =
+      std::int64_t{summary.max_tokens} * call.plan.stride * call.ring_pitch;
   const bool fits = kOperation != Operation::kFold || partials <= call.direct_limit;
   if (worker.lane() == 0 && !(summary.is_direct && fits)) call.header.path = Path::kRing;
 }
@@ -43,10 +44,12 @@ FANFOLD_WORK void share_hop(W& worker, Context& context, int hop, int num_parts,
   State& state = context.state();
   const auto draw = [&] {
     if (worker.lane() != 0) return;
-    context.part = static_cast<int>(RankAtomic<std::uint32_t>(state.hop_tickets[hop]).fetch_add(1, kRelaxed));
+    context.part =
+        static_cast<int>(RankAtomic<std::uint32_t>(state.hop_tickets[hop]).fetch_add(1, kRelaxed));
   };
   if (hop > 0) lead(worker, context, [&] { return draw(), true; });
-  for (int index = hop == 0 ? context.ticket : context.part; index < num_parts; index = context.part) {
+  for (int index = hop == 0 ? context.ticket : context.part; index < num_parts;
+       index = context.part) {
     part(index);
     worker.finish_moves();
     const bool is_done = lead(worker, context, [&] {
@@ -65,7 +68,8 @@ FANFOLD_WORK void send_directly(W& worker, Context& context, const Launch& launc
   const Call& call = context.call;
   const PlanView& plan = call.plan;
   const auto mail_values = [&] {
-    for_each_in_team(worker, call.team_size, call.choice_values == nullptr ? 0 : plan.num_tokens * plan.stride,
+    for_each_in_team(worker, call.team_size,
+                     call.choice_values == nullptr ? 0 : plan.num_tokens * plan.stride,
                      [&](int i) { mail_value(context, i / plan.stride, i % plan.stride); });
   };
   const auto finish = [&] {
@@ -75,24 +79,31 @@ FANFOLD_WORK void send_directly(W& worker, Context& context, const Launch& launc
 
   if constexpr (kOperation == Operation::kFold) {
     const bool is_weighted = call.header.path == Path::kDirectWeighted;
-    share_hop(worker, context, 0, is_weighted ? 1 : call.num_teams, [&](int part) {
-      if (is_weighted) return mail_values();
-      Dealer dealer(worker, context, part, call.num_teams);
-      send_partials(worker, context, dealer);
-    }, finish);
+    share_hop(
+        worker, context, 0, is_weighted ? 1 : call.num_teams,
+        [&](int part) {
+          if (is_weighted) return mail_values();
+          Dealer dealer(worker, context, part, call.num_teams);
+          send_partials(worker, context, dealer);
+        },
+        finish);
   } else {
     const int routing_parts = call.plans ? 1 : 0;
     const int each = most(ceil_div(plan.num_tokens, most(call.num_teams - routing_parts, 1)),
                           kPartBytes / most(call.ring_pitch, 1));
     const int token_parts = call.num_payloads == 0 ? 0 : ceil_div(plan.num_tokens, most(each, 1));
-    share_hop(worker, context, 0, most(routing_parts + token_parts, 1), [&](int part) {
-      if (part < routing_parts) {
-        return worker.with_team_scratch([&](std::int32_t* scratch) { mail_routing(worker, context, scratch); });
-      }
-      const int first = (part - routing_parts) * each;
-      send_tokens(worker, context, {first, least(first + each, plan.num_tokens)});
-      if (part == 0) mail_values();
-    }, finish);
+    share_hop(
+        worker, context, 0, most(routing_parts + token_parts, 1),
+        [&](int part) {
+          if (part < routing_parts) {
+            return worker.with_team_scratch(
+                [&](std::int32_t* scratch) { mail_routing(worker, context, scratch); });
+          }
+          const int first = (part - routing_parts) * each;
+          send_tokens(worker, context, {first, least(first + each, plan.num_tokens)});
+          if (part == 0) mail_values();
+        },
+        finish);
   }
 }
 
@@ -145,7 +156,8 @@ FANFOLD_WORK bool meet_directly(W& worker, Context& context) {
     if (context.same_path) {
       lay_out_all_servers(worker, context);
     } else {
-      worker.with_team_scratch([&](std::int32_t* scratch) { planned = plan_in_two_hops(worker, context, scratch); });
+      worker.with_team_scratch(
+          [&](std::int32_t* scratch) { planned = plan_in_two_hops(worker, context, scratch); });
     }
     return planned;
   }
@@ -184,7 +196,8 @@ FANFOLD_WORK void receive_directly(W& worker, Context& context, const Launch& la
     if (worker.lane() == 0) fail(context, {FaultKind::kNotDirect, call.rank});
     return;
   }
-  if (is_direct && !decide_for_rank(worker, context, 0, [&] { return meet_directly<kOperation>(worker, context); })) {
+  if (is_direct && !decide_for_rank(worker, context, 0,
+                                    [&] { return meet_directly<kOperation>(worker, context); })) {
     return;
   }
   if (!is_direct || !context.same_path) {
@@ -194,13 +207,19 @@ FANFOLD_WORK void receive_directly(W& worker, Context& context, const Launch& la
 
   if constexpr (kOperation == Operation::kFold) {
     if (call.header.path == Path::kDirectWeighted) {
-      const auto signals = [&](Window& window) -> auto& { return window.partials_sent[context.number % 2]; };
-      share_hop(worker, context, 1, call.num_teams, [&](int part) {
-        Dealer dealer(worker, context, part, call.num_teams);
-        send_partials(worker, context, dealer);
-      }, [&] { tell_peers(worker, context, signals); });
+      const auto signals = [&](Window& window) -> auto& {
+        return window.partials_sent[context.number % 2];
+      };
+      share_hop(
+          worker, context, 1, call.num_teams,
+          [&](int part) {
+            Dealer dealer(worker, context, part, call.num_teams);
+            send_partials(worker, context, dealer);
+          },
+          [&] { tell_peers(worker, context, signals); });
       const auto await_partials = [&] {
-        return lead(worker, context, [&] { return await_peers(worker, context, signals(*call.window)); });
+        return lead(worker, context,
+                    [&] { return await_peers(worker, context, signals(*call.window)); });
       };
       if (!decide_for_rank(worker, context, 1, await_partials)) return;
     }

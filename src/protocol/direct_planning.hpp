@@ -43,7 +43,8 @@ FANFOLD_WORK void mail_all(const Context& context, T& word, T value) {
 FANFOLD_WORK void mail_value(const Context& context, int token, int k) {
   const Call& call = context.call;
   if (call.choice_values == nullptr || call.plan.choice(token, k) == kNoChoice) return;
-  const float value = call.choice_values[token * call.plan.num_columns + call.plan.column(token, k)];
+  const float value =
+      call.choice_values[token * call.plan.num_columns + call.plan.column(token, k)];
   mail_all(context, mail_from(context, call.rank).values[token * call.plan.stride + k], value);
 }
 
@@ -54,9 +55,8 @@ FANFOLD_WORK void mail_routing(W& worker, const Context& context, std::int32_t* 
   const Mailbox mail = mail_from(context, plan.rank);
   const Stretch stretch = count_tile(worker, context, 0, scratch, [&](int key, int total) {
     plan.tile_start(0, key) = 0;
-    plan.share_out(key, total, [&](int segment, int count) {
-      mail_all(context, mail.counts[segment], count);
-    });
+    plan.share_out(key, total,
+                   [&](int segment, int count) { mail_all(context, mail.counts[segment], count); });
   });
   const auto mail_choice = [&](int token, int k, std::uint32_t packed) {
     if (packed != kNoChoice) packed = plan.in_segment(Place::of(packed)).packed();
@@ -87,8 +87,11 @@ FANFOLD_WORK void lay_out_all_servers(W& worker, const Context& context) {
     const std::ptrdiff_t pitch = mail_from(context, 1).counts - mail_from(context, 0).counts;
     const Reply reply = lay_out_segments(
         worker, context, server,
-        [&](int segment, int owner) { return context.masked[owner] ? 0 : counts[owner * pitch + segment]; },
-        [=, rank = call.rank, ranks = call.num_ranks, rows = plan.owners_rows](int segment, int owner, std::int32_t row) {
+        [&](int segment, int owner) {
+          return context.masked[owner] ? 0 : counts[owner * pitch + segment];
+        },
+        [=, rank = call.rank, ranks = call.num_ranks, rows = plan.owners_rows](
+            int segment, int owner, std::int32_t row) {
           if (owner == rank) first_rows[segment] = row;
           if (server == rank) rows[segment * ranks + owner] = row;
         });
@@ -105,10 +108,12 @@ FANFOLD_WORK bool plan_in_two_hops(W& worker, Context& context, std::int32_t* sc
   for_each_in_team(worker, call.team_size, call.plan.num_segments, [&](int segment) {
     send_count(context, segment, mail_from(context, call.rank).counts[segment]);
   });
-  return lead(worker, context, [&] {
-    tell_peers(worker, context, [](Window& peer) -> auto& { return peer.counts_sent; });
-    return await_peers(worker, context, call.window->counts_sent);
-  }) && agree_on_rows(worker, context, scratch);
+  return lead(worker, context,
+              [&] {
+                tell_peers(worker, context, [](Window& peer) -> auto& { return peer.counts_sent; });
+                return await_peers(worker, context, call.window->counts_sent);
+              }) &&
+         agree_on_rows(worker, context, scratch);
 }
 
 /// Copies into the plan what later direct calls need, before the mailboxes are used again.
@@ -123,7 +128,8 @@ FANFOLD_WORK void keep_choices(W& worker, const Context& context, Dealer& dealer
   deal_words(worker, dealer, context.call.num_ranks * each, [&](int i) {
     const int owner = i / each;
     if (i % each >= context.num_tokens[owner] * plan.stride) return;
-    plan.owners_choices[owner * plan.direct_choices + i % each] = mail_from(context, owner).choices[i % each];
+    plan.owners_choices[owner * plan.direct_choices + i % each] =
+        mail_from(context, owner).choices[i % each];
   });
 }
 
@@ -131,12 +137,14 @@ FANFOLD_WORK void keep_choices(W& worker, const Context& context, Dealer& dealer
 FANFOLD_WORK int local_row(const Context& context, int owner, int index) {
   const Call& call = context.call;
   const PlanView& plan = call.plan;
-  const std::uint32_t packed = call.plans ? mail_from(context, owner).choices[index]
-                                          : plan.owners_choices[owner * plan.direct_choices + index];
+  const std::uint32_t packed = call.plans
+                                   ? mail_from(context, owner).choices[index]
+                                   : plan.owners_choices[owner * plan.direct_choices + index];
   const Place place = Place::of(packed);
   const auto segment = static_cast<int>(place.group) - call.rank * plan.local_segments;
   if (packed == kNoChoice || segment < 0 || segment >= plan.local_segments) return -1;
-  const std::int64_t row = std::int64_t{plan.owners_rows[segment * call.num_ranks + owner]} + place.number;
+  const std::int64_t row =
+      std::int64_t{plan.owners_rows[segment * call.num_ranks + owner]} + place.number;
   return row < plan.limit(call.header.capacity, segment) ? static_cast<int>(row) : -1;
 }
 

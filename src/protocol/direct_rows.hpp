@@ -15,11 +15,12 @@ namespace fanfold::protocol {
 template <class Take>
 FANFOLD_WORK void deal_owners(const Context& context, Dealer& dealer, int row_bytes, Take take) {
   const Call& call = context.call;
-  deal_cells(dealer, {call.num_ranks, context.max_tokens, call.plan.stride, row_bytes}, [&](Cell cell) {
-    const int owner = (call.rank + cell.batch) % call.num_ranks;
-    cell.num_tokens = least(cell.num_tokens, context.num_tokens[owner] - cell.first_token);
-    if (cell.num_tokens > 0) take(owner, cell);
-  });
+  deal_cells(
+      dealer, {call.num_ranks, context.max_tokens, call.plan.stride, row_bytes}, [&](Cell cell) {
+        const int owner = (call.rank + cell.batch) % call.num_ranks;
+        cell.num_tokens = least(cell.num_tokens, context.num_tokens[owner] - cell.first_token);
+        if (cell.num_tokens > 0) take(owner, cell);
+      });
 }
 
 /// Calls `take(owner, index, row)` in one lane for each choice that has a row on this rank.
@@ -86,21 +87,25 @@ FANFOLD_WORK void send_tokens(W& worker, const Context& context, TokenRange rang
   const int targets = call.header.pushed ? call.num_ranks : 1;
   for (int p = call.header.pushed ? 0 : call.num_made(); p < call.num_payloads; ++p) {
     const Columns& columns = call.payloads[p];
-    deal_cells(dealer, {1, count, least(targets, kMaxSparseRun), columns.num_bytes}, [&](const Cell& cell) {
-      const auto term_at = [&](int i) {
-        const std::int64_t token = range.begin + cell.first_token + i / targets;
-        const int peer = i % targets;
-        const std::int64_t offset = token * call.ring_pitch + columns.ring_offset + cell.first_byte;
-        const std::byte* from = p < call.num_made() ? outbox + offset
-                                                    : columns.from + token * columns.from_pitch + cell.first_byte;
-        const bool last = peer == targets - 1 || peer % kMaxSparseRun == kMaxSparseRun - 1;
-        if (!call.header.pushed) return SparseTerm{{from, outbox + offset, 1.0F, last}, true};
-        std::byte* inbox = call.areas.inbox(context.windows[peer], context.number, call.rank);
-        return SparseTerm{{from, inbox + offset, 1.0F, last},
-                          !context.masked[peer] && is_served_by(call, token, peer)};
-      };
-      worker.fan_out(cell.num_tokens * targets, term_at, cell.num_bytes, Flow::kIntoWindow);
-    });
+    deal_cells(
+        dealer, {1, count, least(targets, kMaxSparseRun), columns.num_bytes},
+        [&](const Cell& cell) {
+          const auto term_at = [&](int i) {
+            const std::int64_t token = range.begin + cell.first_token + i / targets;
+            const int peer = i % targets;
+            const std::int64_t offset =
+                token * call.ring_pitch + columns.ring_offset + cell.first_byte;
+            const std::byte* from =
+                p < call.num_made() ? outbox + offset
+                                    : columns.from + token * columns.from_pitch + cell.first_byte;
+            const bool last = peer == targets - 1 || peer % kMaxSparseRun == kMaxSparseRun - 1;
+            if (!call.header.pushed) return SparseTerm{{from, outbox + offset, 1.0F, last}, true};
+            std::byte* inbox = call.areas.inbox(context.windows[peer], context.number, call.rank);
+            return SparseTerm{{from, inbox + offset, 1.0F, last},
+                              !context.masked[peer] && is_served_by(call, token, peer)};
+          };
+          worker.fan_out(cell.num_tokens * targets, term_at, cell.num_bytes, Flow::kIntoWindow);
+        });
   }
 }
 
@@ -112,33 +117,37 @@ FANFOLD_WORK void receive_tokens(W& worker, const Context& context, Dealer& deal
   for (int p = 0; p < call.num_payloads; ++p) {
     const Columns& columns = call.payloads[p];
     const bool scatters = columns.layout != WordLayout::kRows;
-    deal_owners(context, dealer, scatters ? 1 : columns.num_bytes, [&](int owner, const Cell& cell) {
-      if (context.masked[owner]) return;
-      const std::byte* batch = context.headers()[owner].pushed
-                                   ? call.areas.inbox(call.window, context.number, owner)
-                                   : call.areas.outbox(context.windows[owner], context.number);
-      const auto source_at = [&](int i) {
-        const std::int64_t token = cell.first_token + i / stride;
-        return Source{batch + token * call.ring_pitch + columns.ring_offset + cell.first_byte,
-                      local_row(context, owner, cell.first_token * stride + i)};
-      };
-      if (scatters) return scatter(worker, call, columns, cell.num_tokens * stride, source_at);
-      const auto term_at = [&](int i) {
-        const Source source = source_at(i);
-        std::byte* to = columns.to + std::int64_t{most(source.row, 0)} * columns.to_pitch + cell.first_byte;
-        return SparseTerm{{source.from, to, 1.0F, i % stride == stride - 1}, source.row >= 0};
-      };
-      worker.fan_out(cell.num_tokens * stride, term_at, cell.num_bytes, Flow::kOutOfWindow);
-    });
+    deal_owners(
+        context, dealer, scatters ? 1 : columns.num_bytes, [&](int owner, const Cell& cell) {
+          if (context.masked[owner]) return;
+          const std::byte* batch = context.headers()[owner].pushed
+                                       ? call.areas.inbox(call.window, context.number, owner)
+                                       : call.areas.outbox(context.windows[owner], context.number);
+          const auto source_at = [&](int i) {
+            const std::int64_t token = cell.first_token + i / stride;
+            return Source{batch + token * call.ring_pitch + columns.ring_offset + cell.first_byte,
+                          local_row(context, owner, cell.first_token * stride + i)};
+          };
+          if (scatters) return scatter(worker, call, columns, cell.num_tokens * stride, source_at);
+          const auto term_at = [&](int i) {
+            const Source source = source_at(i);
+            std::byte* to =
+                columns.to + std::int64_t{most(source.row, 0)} * columns.to_pitch + cell.first_byte;
+            return SparseTerm{{source.from, to, 1.0F, i % stride == stride - 1}, source.row >= 0};
+          };
+          worker.fan_out(cell.num_tokens * stride, term_at, cell.num_bytes, Flow::kOutOfWindow);
+        });
   }
   if (call.delivered_values != nullptr) {
     deal_local_rows(worker, context, dealer, [&](int owner, int index, int row) {
-      if (!context.masked[owner]) call.delivered_values[row] = mail_from(context, owner).values[index];
+      if (!context.masked[owner])
+        call.delivered_values[row] = mail_from(context, owner).values[index];
     });
   }
   for (int owner = 0; owner < call.num_ranks && call.mask != nullptr; ++owner) {
     dealer.deal(context.masked[owner] ? context.num_tokens[owner] * stride : 0, [&](int index) {
-      if (const int row = local_row(context, owner, index); row >= 0) fill_output(worker, call, row, 1, 0);
+      if (const int row = local_row(context, owner, index); row >= 0)
+        fill_output(worker, call, row, 1, 0);
     });
   }
   const int pad_rows = call.plan.local_segments * (call.plan.pad_multiple - 1);
@@ -149,7 +158,8 @@ FANFOLD_WORK void receive_tokens(W& worker, const Context& context, Dealer& deal
 /// Where `server` leaves the partial that ends with choice `index` of `owner`.
 FANFOLD_WORK std::byte* partial_at(const Context& context, int owner, int server, int index) {
   const Call& call = context.call;
-  return call.areas.inbox(context.windows[owner], context.number, call.mask != nullptr ? server : 0) +
+  return call.areas.inbox(context.windows[owner], context.number,
+                          call.mask != nullptr ? server : 0) +
          std::ptrdiff_t{index} * call.ring_pitch;
 }
 
@@ -192,7 +202,9 @@ FANFOLD_WORK SparseTerm final_term(const Context& context, int token, int j, int
   }
 
   const std::uint8_t* servers = plan.servers + token * plan.stride;
-  const auto counts = [&](std::uint8_t server) { return server != kNoServer && !context.masked[server]; };
+  const auto counts = [&](std::uint8_t server) {
+    return server != kNoServer && !context.masked[server];
+  };
   const Siblings siblings = siblings_of(servers, plan.stride, k);
   if (counts(servers[k])) {
     term.present = siblings.last || call.invariant;
@@ -213,12 +225,13 @@ FANFOLD_WORK void receive_partials(W& worker, const Context& context, Dealer& de
   const Call& call = context.call;
   const PlanView& plan = call.plan;
   const int terms = call.num_addends + plan.stride;
-  deal_cells(dealer, {1, plan.num_tokens, terms, call.payloads[0].num_bytes}, [&](const Cell& cell) {
-    const auto term_at = [&](int i) {
-      return final_term(context, cell.first_token + i / terms, i % terms, cell.first_byte);
-    };
-    worker.fold(cell.num_tokens * terms, term_at, cell.num_bytes, Flow::kOutOfWindow);
-  });
+  deal_cells(
+      dealer, {1, plan.num_tokens, terms, call.payloads[0].num_bytes}, [&](const Cell& cell) {
+        const auto term_at = [&](int i) {
+          return final_term(context, cell.first_token + i / terms, i % terms, cell.first_byte);
+        };
+        worker.fold(cell.num_tokens * terms, term_at, cell.num_bytes, Flow::kOutOfWindow);
+      });
   if (call.returned_values == nullptr) return;
   deal_words(worker, dealer, plan.num_tokens, [&](int token) {
     float* values = call.returned_values + token * plan.num_columns;
@@ -226,7 +239,8 @@ FANFOLD_WORK void receive_partials(W& worker, const Context& context, Dealer& de
     for (int k = 0; k < plan.stride; ++k) {
       const std::uint8_t server = plan.servers[token * plan.stride + k];
       if (server == kNoServer || context.masked[server]) continue;
-      values[plan.column(token, k)] = mail_from(context, server).returned()[token * plan.stride + k];
+      values[plan.column(token, k)] =
+          mail_from(context, server).returned()[token * plan.stride + k];
     }
   });
 }

@@ -21,8 +21,8 @@ FANFOLD_WORK void cut_ring(W& worker, Context& context) {
   constexpr bool kFolds = kOperation == Operation::kFold;
   const int partials = call.invariant ? summary.top_k : least(summary.top_k, call.num_ranks);
   const bool all_lend = first_where(worker, call.num_ranks, [&](int peer) {
-    return peer == call.rank ? !call.lends : context.lent[peer] == nullptr;
-  }) < 0;
+                          return peer == call.rank ? !call.lends : context.lent[peer] == nullptr;
+                        }) < 0;
   Geometry geometry = cut({call.num_ranks, summary.max_tokens, summary.top_k, call.ring_pitch,
                            kFolds ? partials : 1, all_lend},
                           call.cutting, call.areas.ring_bytes());
@@ -121,7 +121,8 @@ FANFOLD_WORK void run_exchange(W& worker, Context& context, const Launch& launch
     describe_inputs(context.call);
   }
   const bool is_open = worker.index_in_team() == 0 && begin_call(worker, context);
-  if (lead(worker, context, [&] { return is_open && open_ring<kOperation>(worker, context, launch); })) {
+  if (lead(worker, context,
+           [&] { return is_open && open_ring<kOperation>(worker, context, launch); })) {
     work<kOperation>(worker, context);
   }
   finish_call<kOperation>(worker, context);

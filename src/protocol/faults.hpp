@@ -1,7 +1,7 @@
 // How a rank gives up. Everything here runs in one lane.
 //
-// Ranks find bad routing, mismatches and overflows by themselves, from the same headers and replies.
-// Any other fault sets off the alarm in every window, which ends the waits there.
+// Ranks find bad routing, mismatches and overflows by themselves, from the same headers and
+// replies. Any other fault sets off the alarm in every window, which ends the waits there.
 #pragma once
 
 #include <cstdint>

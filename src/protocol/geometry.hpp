@@ -106,7 +106,8 @@ FANFOLD_HD constexpr int list_bytes_per_token(int top_k) {
   return 2 * static_cast<int>(top_k * sizeof(Entry) + (top_k + kMaxAddends) * sizeof(Addend) + 4);
 }
 
-// A ring always holds kLeastSlots tokens: half of it is kept for their lists and half for their rows.
+// A ring always holds kLeastSlots tokens: half of it is kept for their lists and half for their
+// rows.
 
 constexpr bool ring_holds_lists(std::int64_t ring_bytes, int top_k) {
   return list_bytes_per_token(top_k) + kSlotOverheadBytes <= ring_bytes / kLeastSlots / 2;

@@ -113,7 +113,8 @@ FANFOLD_WORK Addend addend_for(const Context& context, int chunk, int server, co
 
 /// Writes the servers' entries for a chunk and, for a fold, the owner's addends.
 template <Operation kOperation, Mover W>
-FANFOLD_WORK void write_lists(W& worker, const Context& context, const Chunk& chunk, ListScratch& scratch) {
+FANFOLD_WORK void write_lists(W& worker, const Context& context, const Chunk& chunk,
+                              ListScratch& scratch) {
   const Call& call = context.call;
   const Geometry& geometry = context.geometry;
   route_choices(worker, context, chunk, scratch);
@@ -160,8 +161,9 @@ FANFOLD_WORK void write_lists(W& worker, const Context& context, const Chunk& ch
       if (begins) first_addends[token] = index;
       if (is_zero) addends[index] = {nullptr, 1.0F, entry.token, true};
       for (int a = 0; begins && a < call.num_addends; ++a) {
-        addends[index++] = {call.addends[a] + std::int64_t{chunk.first_token + token} * call.payloads[0].to_pitch,
-                            1.0F, entry.token, !siblings.any_routed && a == call.num_addends - 1};
+        addends[index++] = {
+            call.addends[a] + std::int64_t{chunk.first_token + token} * call.payloads[0].to_pitch,
+            1.0F, entry.token, !siblings.any_routed && a == call.num_addends - 1};
       }
       if (adds) {
         Addend addend = addend_for(context, chunk.index, list / geometry.shares, entry);
@@ -173,7 +175,8 @@ FANFOLD_WORK void write_lists(W& worker, const Context& context, const Chunk& ch
     if (list >= 0) geometry.entries(call.window, chunk.index)[position] = entry;
   }
   if (worker.lane() == 0) {
-    first_addends[chunk.num_tokens] = num_partials + num_zeros + chunk.num_tokens * call.num_addends;
+    first_addends[chunk.num_tokens] =
+        num_partials + num_zeros + chunk.num_tokens * call.num_addends;
     first_addends[chunk.num_tokens + 1] = num_entries;
   }
 }

@@ -132,7 +132,8 @@ FANFOLD_WORK Stretch count_tile(W& worker, const Context& context, int tile, std
   const int team_size = context.call.team_size;
   const int first = tile << plan.tile_shift;
   const int tokens = least(plan.num_tokens - first, 1 << plan.tile_shift);
-  // The first worker comes last, and gets nothing if it can be spared: it has the signals to see to.
+  // The first worker comes last, and gets nothing if it can be spared: it has the signals to see
+  // to.
   const int turn = team_size - 1 - worker.index_in_team();
   const int step = most(W::kLanes / most(plan.stride, 1), 1);
   const int each = most(round_up(ceil_div(tokens, most(team_size - 1, 1)), step), step);

@@ -1,6 +1,7 @@
 // Writing a server's output other than by whole rows: scattered scales, padding and poison.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -33,19 +34,25 @@ struct Source {
 template <Mover W, class SourceAt>
 FANFOLD_WORK void scatter(W& worker, const Call& call, const Columns& columns, int count,
                           SourceAt source_at) {
-  struct Word {
-    std::uint32_t value;
-    int row;
-  };
+  // A lane loads this many words of a row before it stores any, which hides their latency.
+  constexpr int kRun = 16;
   const int words = row_words(columns);
-  const auto load = [&](int i) {
-    const Source source = source_at(i / words);
-    return Word{source.row < 0 ? 0 : reinterpret_cast<const std::uint32_t*>(source.from)[i % words],
-                source.row};
-  };
-  for_each_loaded(worker, count * words, load, [&](int i, Word word) {
-    if (i < count * words && word.row >= 0) word_at(call, columns, word.row, i % words) = word.value;
-  });
+  const int runs = ceil_div(words, kRun);
+  const std::int64_t stride = columns.layout == WordLayout::kColumns ? call.column_rows : kTileRows;
+  for (int i = worker.lane(); i < count * runs; i += W::kLanes) {
+    const Source source = source_at(i % count);
+    if (source.row < 0) continue;
+    const int first = i / count * kRun;
+    const auto* from = reinterpret_cast<const std::uint32_t*>(source.from);
+    std::array<std::uint32_t, kRun> loaded{};
+    FANFOLD_UNROLL
+    for (int j = 0; j < kRun; ++j) loaded[j] = from[least(first + j, words - 1)];
+    std::uint32_t* to = &word_at(call, columns, source.row, first);
+    FANFOLD_UNROLL
+    for (int j = 0; j < kRun; ++j) {
+      if (first + j < words) to[j * stride] = loaded[j];
+    }
+  }
 }
 
 /// Sets every byte of `count` output rows from `first` on, in all payloads and values.

@@ -29,10 +29,11 @@ FANFOLD_WORK void quantise_token(W& worker, const Context& context, std::int64_t
   const NarrowFormat format = describe(call.quantisation);
   const Columns& scales = call.payloads[1];
   const auto global_bits = static_cast<std::uint32_t>(call.header.shared[kQuantisationField] >> 32);
-  worker.quantise({call.payloads[0].from + token * call.payloads[0].from_pitch + std::ptrdiff_t{first} * 2,
-                   row + first / format.elements_per_byte,
-                   row + scales.ring_offset + format.scales_bytes(first), count, call.quantisation,
-                   float_of(global_bits)});
+  worker.quantise(
+      {call.payloads[0].from + token * call.payloads[0].from_pitch + std::ptrdiff_t{first} * 2,
+       row + first / format.elements_per_byte,
+       row + scales.ring_offset + format.scales_bytes(first), count, call.quantisation,
+       float_of(global_bits)});
   // Scales that travel as words are padded with zeros.
   const std::int64_t made = format.scales_bytes(first + count);
   if (first + count == call.num_elements && made < scales.num_bytes) {
@@ -46,7 +47,8 @@ FANFOLD_WORK void fill(W& worker, const Context& context, const Chunk& chunk, in
   const Call& call = context.call;
   const TokenRange range = part_of(context, chunk, part);
   for (int token = range.begin; kMayQuantise && call.num_made() > 0 && token < range.end; ++token) {
-    std::byte* row = context.geometry.rows(call.window, chunk.index) + std::ptrdiff_t{token} * call.ring_pitch;
+    std::byte* row =
+        context.geometry.rows(call.window, chunk.index) + std::ptrdiff_t{token} * call.ring_pitch;
     quantise_token(worker, context, chunk.first_token + token, row, 0, call.num_elements);
   }
   if (call.num_ranks == 1) return;
@@ -131,7 +133,8 @@ template <Operation kOperation, Mover W>
     fill<kOperation == Operation::kFanOut>(worker, context, own_chunk(context, round), part - 1);
     worker.finish_moves();
   }
-  if (arrives_last(worker, context.state().parts_done[slot], context.schedule.own_items_in(round))) {
+  if (arrives_last(worker, context.state().parts_done[slot],
+                   context.schedule.own_items_in(round))) {
     publish(worker, num_lists, stamp_of(context.number, round),
             [&](int list) { return &post_signal(context, round, list); });
   }

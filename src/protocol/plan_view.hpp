@@ -1,8 +1,8 @@
 // The storage of a plan, and the arithmetic that turns a choice into a row.
 //
-// A choice has a key: its expert, or the expert's rank in the layout by token. Its number among this
-// owner's choices of that key is its tile's start for the key plus its ordinal in the tile. A tile
-// is the run of tokens that one team numbers, so no team has to wait for another. A key is one
+// A choice has a key: its expert, or the expert's rank in the layout by token. Its number among
+// this owner's choices of that key is its tile's start for the key plus its ordinal in the tile. A
+// tile is the run of tokens that one team numbers, so no team has to wait for another. A key is one
 // segment of rows, or with a placement several, which take its choices in turn. Then
 //
 //   row = first_rows[segment] + the choice's number in the segment
@@ -71,7 +71,8 @@ struct PlanView {
   std::uint8_t* servers;          // [num_tokens][stride]
   std::int32_t* owners_rows;      // [local_segments][ranks], each owner's first row
   std::uint32_t* owners_choices;  // [ranks][direct_choices], segment and number
-  /// Where each key's slots begin, with one more key for the empty slots and an end; then the slots.
+  /// Where each key's slots begin, with one more key for the empty slots and an end; then the
+  /// slots.
   const std::int32_t* placement;
   std::int32_t rank;
   std::int32_t num_tokens;
@@ -180,8 +181,9 @@ inline PlanStorage lay_out_plan(const PlanShape& shape, void* storage) {
   view.num_columns = static_cast<std::int32_t>(routing.num_columns);
   view.num_keys =
       options.layout == Layout::kByToken ? num_ranks : static_cast<int>(routing.num_experts);
-  view.num_segments =
-      options.placement.num_slots == 0 ? view.num_keys : static_cast<int>(options.placement.num_slots);
+  view.num_segments = options.placement.num_slots == 0
+                          ? view.num_keys
+                          : static_cast<int>(options.placement.num_slots);
   view.local_segments = view.num_segments / num_ranks;
   view.stride = view.from_map ? least(view.num_keys, kMaxTopK) : view.num_columns;
   view.pad_multiple = static_cast<std::int32_t>(options.pad_multiple);

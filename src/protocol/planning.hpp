@@ -18,8 +18,8 @@ FANFOLD_WORK void send_count(const Context& context, int segment, std::int32_t c
   server.counts[segment % call.plan.local_segments * call.num_ranks + call.rank] = count;
 }
 
-/// Places the segments of `server`, and calls `take(local segment, owner, its first row)`. Rows past
-/// the capacity do not exist, so every figure that is kept fits 32 bits.
+/// Places the segments of `server`, and calls `take(local segment, owner, its first row)`. Rows
+/// past the capacity do not exist, so every figure that is kept fits 32 bits.
 template <Signaller W, class CountOf, class Take>
 FANFOLD_WORK Reply lay_out_segments(W& worker, const Context& context, int server, CountOf count_of,
                                     Take take) {
@@ -40,8 +40,9 @@ FANFOLD_WORK Reply lay_out_segments(W& worker, const Context& context, int serve
     FANFOLD_UNROLL_BY(8)
     for (int owner = 0; owner < owners; ++owner) count += count_of(segment, owner);
     // Most counts are small, and then a 32-bit remainder is far quicker.
-    const std::int64_t rest = count >> 32 == 0 ? static_cast<std::uint32_t>(count) % plan.pad_multiple
-                                               : count % plan.pad_multiple;
+    const std::int64_t rest = count >> 32 == 0
+                                  ? static_cast<std::uint32_t>(count) % plan.pad_multiple
+                                  : count % plan.pad_multiple;
     const std::int64_t padded = rest == 0 ? count : count - rest + plan.pad_multiple;
     std::int64_t row = running_sum(worker, padded, total);
     if (is_strided) row = segment * capacity;
@@ -59,10 +60,12 @@ FANFOLD_WORK Reply lay_out_segments(W& worker, const Context& context, int serve
     for (int first = 0; first < owners; first += kDepth) {
       std::array<std::int32_t, kDepth> rows;
       FANFOLD_UNROLL
-      for (int i = 0; i < kDepth; ++i) rows[i] = first + i < owners ? count_of(segment, first + i) : 0;
+      for (int i = 0; i < kDepth; ++i)
+        rows[i] = first + i < owners ? count_of(segment, first + i) : 0;
       FANFOLD_UNROLL
       for (int i = 0; i < kDepth; ++i) {
-        if (first + i < owners) take(segment, first + i, static_cast<std::int32_t>(least(row, limit)));
+        if (first + i < owners)
+          take(segment, first + i, static_cast<std::int32_t>(least(row, limit)));
         row += rows[i];
       }
     }
@@ -123,8 +126,9 @@ FANFOLD_WORK bool agree_on_rows(W& worker, Context& context, std::int32_t* scrat
     const auto word = [&](int segment, int owner) -> auto& {
       return scratch[segment * call.num_ranks + owner];
     };
-    const Reply reply = lay_out_segments(worker, context, call.rank, word,
-                                         [&](int segment, int owner, int row) { word(segment, owner) = row; });
+    const Reply reply =
+        lay_out_segments(worker, context, call.rank, word,
+                         [&](int segment, int owner, int row) { word(segment, owner) = row; });
     for (int peer = worker.lane(); peer < call.num_ranks; peer += W::kLanes) {
       context.windows[peer]->replies[call.rank] = reply;
     }
@@ -168,8 +172,9 @@ FANFOLD_WORK void run_planning(W& worker, Context& context, const Launch& launch
   const PlanView& plan = call.plan;
   const bool leads = worker.index_in_team() == 0;
   const bool is_open = leads && begin_call(worker, context);
-  const Stretch stretch = count_tile(worker, context, tile, scratch,
-                                     [&](int key, int count) { plan.tile_start(tile, key) = count; });
+  const Stretch stretch = count_tile(worker, context, tile, scratch, [&](int key, int count) {
+    plan.tile_start(tile, key) = count;
+  });
   if (leads) {
     const bool is_last =
         !context.intrudes && arrives_last(worker, context.state().teams_done, call.num_teams);
@@ -190,8 +195,10 @@ FANFOLD_WORK void run_planning(W& worker, Context& context, const Launch& launch
     }
     for_each_in_team(worker, call.team_size, plan.num_keys, [&](int key) {
       constexpr int kDepth = 16;
-      const int total = replace_by_starts<kDepth>(&plan.tile_start(0, key), plan.num_tiles, plan.num_keys);
-      plan.share_out(key, total, [&](int segment, int count) { send_count(context, segment, count); });
+      const int total =
+          replace_by_starts<kDepth>(&plan.tile_start(0, key), plan.num_tiles, plan.num_keys);
+      plan.share_out(key, total,
+                     [&](int segment, int count) { send_count(context, segment, count); });
     });
     worker.sync_team();
     if (leads) send_headers(worker, context, launch, true);

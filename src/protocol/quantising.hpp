@@ -46,15 +46,18 @@ FANFOLD_WORK std::uint32_t narrow_magnitude(float value, std::uint32_t largest) 
   constexpr std::uint32_t kSubnormalBase = (128 - kBias + kLost) << 23;
   const std::uint32_t magnitude = bits_of(value) & 0x7FFFFFFF;
   const std::uint32_t normal =
-      (magnitude - ((127U - kBias) << 23) + (1U << (kLost - 1)) - 1 + (magnitude >> kLost & 1)) >> kLost;
-  const std::uint32_t subnormal = bits_of(float_of(magnitude) + float_of(kSubnormalBase)) - kSubnormalBase;
+      (magnitude - ((127U - kBias) << 23) + (1U << (kLost - 1)) - 1 + (magnitude >> kLost & 1)) >>
+      kLost;
+  const std::uint32_t subnormal =
+      bits_of(float_of(magnitude) + float_of(kSubnormalBase)) - kSubnormalBase;
   return least(pick(magnitude < kLeastNormal, subnormal, normal), largest);
 }
 
 FANFOLD_WORK bool is_nan(float value) { return (bits_of(value) & 0x7FFFFFFF) > 0x7F800000; }
 
 FANFOLD_WORK std::uint32_t to_e4m3(float value) {
-  return pick(is_nan(value), 0x7F, (bits_of(value) >> 24 & 0x80) | narrow_magnitude<3, 7>(value, 0x7E));
+  return pick(is_nan(value), 0x7F,
+              (bits_of(value) >> 24 & 0x80) | narrow_magnitude<3, 7>(value, 0x7E));
 }
 
 /// E2M1 has no NaN, which becomes 6 as it does in CUDA.

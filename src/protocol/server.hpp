@@ -49,7 +49,9 @@ FANFOLD_WORK void serve_fan_out(W& worker, const Context& context, const Job& jo
       });
       continue;
     }
-    const auto term_at = [&](int i) { return fan_out_term(context, job, p, Entry{job.entries[i]}); };
+    const auto term_at = [&](int i) {
+      return fan_out_term(context, job, p, Entry{job.entries[i]});
+    };
     worker.fan_out(job.count, term_at, call.payloads[p].num_bytes, Flow::kOutOfWindow);
   }
   if (call.delivered_values == nullptr) return;

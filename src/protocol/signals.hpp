@@ -39,8 +39,8 @@ FANFOLD_WORK SystemAtomic<std::uint64_t> heartbeat_of(const Context& context, in
 
 /// `start` is when the wait began, or zero for now.
 template <Signaller W>
-FANFOLD_COLD Wait await_slowly(const Context& context, Signal& signal, std::uint64_t stamp, int peer,
-                               std::uint64_t start) {
+FANFOLD_COLD Wait await_slowly(const Context& context, Signal& signal, std::uint64_t stamp,
+                               int peer, std::uint64_t start) {
   // The host's word is a bus away, so short waits leave it alone.
   constexpr std::uint64_t kPatienceNs = 1'000'000;
   // A team that waits for its own rank must outlast that rank's waits for its peers.
@@ -88,9 +88,9 @@ template <Signaller W>
                                       std::uint64_t stamp, int first_peer = 0, int per_peer = 1) {
   bool arrived = true;
   for (int i = worker.lane(); i < count && arrived; i += W::kLanes) {
-    arrived = W::acquire(signals[i]) == stamp ||
-              await_slowly<W>(context, signals[i], stamp, first_peer + i / per_peer, 0) ==
-                  Wait::kArrived;
+    arrived =
+        W::acquire(signals[i]) == stamp ||
+        await_slowly<W>(context, signals[i], stamp, first_peer + i / per_peer, 0) == Wait::kArrived;
   }
   arrived = worker.ballot(!arrived) == 0;
   worker.acquired();

@@ -63,10 +63,10 @@ struct ListScratch {
 
 /// Lanes, time and signals.
 ///
-/// Ordering: whoever sees a stamp with `W::acquire` and then calls `acquired` may touch all that the
-/// sender's worker had finished with when it called `release`, just before `W::signal`. A worker has
-/// finished with what its moves read as soon as they return, and with what they wrote after
-/// `finish_moves`.
+/// Ordering: whoever sees a stamp with `W::acquire` and then calls `acquired` may touch all that
+/// the sender's worker had finished with when it called `release`, just before `W::signal`. A
+/// worker has finished with what its moves read as soon as they return, and with what they wrote
+/// after `finish_moves`.
 template <class W>
 concept Signaller = requires(W worker, Signal& signal, Status& status, std::uint64_t stamp) {
   { W::kLanes } -> std::convertible_to<int>;
@@ -93,19 +93,19 @@ concept Signaller = requires(W worker, Signal& signal, Status& status, std::uint
 
 /// A Signaller that moves rows. A move takes a count and a function from an index to a term.
 template <class W>
-concept Mover = Signaller<W> && requires(W worker, Term (*terms)(int), ScaledTerm (*scaled)(int),
-                                         std::byte* to, void (*use)(ListScratch&), void (*use_words)(std::int32_t*)) {
-  worker.fan_out(0, terms, 0, Flow::kIntoWindow);
-  worker.fold(0, terms, 0, Flow::kIntoWindow);
-  worker.scale(0, scaled, 0);
-  worker.fill(to, std::int64_t{0}, std::uint8_t{0});
-  worker.quantise(Quantising{});
-  worker.finish_moves();
-  worker.with_scratch(use);
-  /// PlanView::scratch_words for the team. All of them call it together.
-  worker.with_team_scratch(use_words);
-
-};
+concept Mover =
+    Signaller<W> && requires(W worker, Term (*terms)(int), ScaledTerm (*scaled)(int), std::byte* to,
+                             void (*use)(ListScratch&), void (*use_words)(std::int32_t*)) {
+      worker.fan_out(0, terms, 0, Flow::kIntoWindow);
+      worker.fold(0, terms, 0, Flow::kIntoWindow);
+      worker.scale(0, scaled, 0);
+      worker.fill(to, std::int64_t{0}, std::uint8_t{0});
+      worker.quantise(Quantising{});
+      worker.finish_moves();
+      worker.with_scratch(use);
+      /// PlanView::scratch_words for the team. All of them call it together.
+      worker.with_team_scratch(use_words);
+    };
 
 template <class W>
 FANFOLD_WORK std::uint32_t lanes_below(const W& worker) {

@@ -37,12 +37,16 @@ void check_arrays(const Payload& payload, std::int64_t from_rows, std::int64_t t
 
 void check_quantising(const Exchange& exchange) {
   const RowFormat format = exchange.payloads.front().format;
-  require(format.dtype == DType::kBFloat16, "only bfloat16 can be quantised, not ", dtype_name(format.dtype));
+  require(format.dtype == DType::kBFloat16, "only bfloat16 can be quantised, not ",
+          dtype_name(format.dtype));
   require(format.row_bytes / 2 % protocol::kQuantisedMultiple == 0, "rows to quantise have ",
-          format.row_bytes / 2, " elements, which is not a multiple of ", protocol::kQuantisedMultiple);
-  require((exchange.quantise.format == Quantisation::kNvFp4) == (exchange.quantise.global_scale != nullptr),
+          format.row_bytes / 2, " elements, which is not a multiple of ",
+          protocol::kQuantisedMultiple);
+  require((exchange.quantise.format == Quantisation::kNvFp4) ==
+              (exchange.quantise.global_scale != nullptr),
           "nvfp4 needs a global scale, and no other format takes one");
-  require(exchange.payloads.front().to_layout == WordLayout::kRows, "quantised elements lie in rows");
+  require(exchange.payloads.front().to_layout == WordLayout::kRows,
+          "quantised elements lie in rows");
 }
 
 }  // namespace
@@ -51,7 +55,8 @@ void check_group(int num_ranks, const GroupOptions& options) {
   constexpr std::chrono::hours kLongestTimeout{24 * 365};
   require_range("the number of ranks", num_ranks, 1, kMaxRanks);
   require_range("window_bytes", options.window_bytes, kMinWindowBytes, kMaxWindowBytes);
-  require(options.sms.value_or(1) >= 1, "sms is ", options.sms.value_or(1), "; it must be positive");
+  require(options.sms.value_or(1) >= 1, "sms is ", options.sms.value_or(1),
+          "; it must be positive");
   require(options.timeout.count() > 0 && options.timeout <= kLongestTimeout, "timeout is ",
           options.timeout.count(), " s; it must be positive and at most a year");
 }
@@ -62,8 +67,10 @@ void check_planning(const Routing& routing, const PlanOptions& options, int num_
   const std::int64_t segments = is_placed ? options.placement.num_slots : routing.num_experts;
   require_range("the number of slots", segments, routing.num_experts, kMaxExperts);
   require(segments % num_ranks == 0, segments, is_placed ? " slots" : " experts",
-          " cannot be divided evenly among ", num_ranks, " ranks", is_placed ? "" : " without a placement");
-  require(!is_placed || options.layout != Layout::kByToken, "the layout by token takes no placement");
+          " cannot be divided evenly among ", num_ranks, " ranks",
+          is_placed ? "" : " without a placement");
+  require(!is_placed || options.layout != Layout::kByToken,
+          "the layout by token takes no placement");
 
   if (routing.kind == RoutingKind::kMap) {
     require(routing.num_columns == routing.num_experts, "the routing map has ", routing.num_columns,
@@ -87,14 +94,16 @@ void check_formats(const Exchange& exchange, Layout layout) {
   for (const Payload& payload : exchange.payloads) {
     require_range("the row width in bytes", payload.format.row_bytes, 0, kMaxRowBytes);
     require(payload.to_layout == WordLayout::kRows ||
-                (payload.format.row_bytes % 4 == 0 && exchange.operation == protocol::Operation::kFanOut),
+                (payload.format.row_bytes % 4 == 0 &&
+                 exchange.operation == protocol::Operation::kFanOut),
             "only dispatch scatters rows, and only those of whole 4-byte words");
   }
   if (exchange.quantises() && !exchange.payloads.empty()) check_quantising(exchange);
   const bool per_choice = exchange.weights != nullptr || exchange.values.from != nullptr ||
                           exchange.values.to != nullptr || exchange.invariant;
-  require(!per_choice || layout != Layout::kByToken,
-          "weights, values and invariant sums need a row per choice, which the layout by token lacks");
+  require(
+      !per_choice || layout != Layout::kByToken,
+      "weights, values and invariant sums need a row per choice, which the layout by token lacks");
 }
 
 void check_exchange(const Exchange& exchange, const Plan& plan, Layout layout) {
@@ -105,7 +114,8 @@ void check_exchange(const Exchange& exchange, const Plan& plan, Layout layout) {
   const Payload& first = exchange.payloads.front();
   for (const Payload& payload : exchange.payloads) {
     const bool narrows = exchange.quantises() && &payload == &first;
-    const int shrinks = narrows ? 2 * protocol::describe(exchange.quantise.format).elements_per_byte : 1;
+    const int shrinks =
+        narrows ? 2 * protocol::describe(exchange.quantise.format).elements_per_byte : 1;
     check_arrays(payload, from_rows, to_rows * payload.format.row_bytes / shrinks);
     if (payload.to_layout != WordLayout::kRows) require_aligned(payload, 4, "to scatter");
   }

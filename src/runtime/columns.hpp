@@ -64,7 +64,8 @@ class ColumnCutter {
  private:
   protocol::Columns& add(void* to, std::int64_t row_bytes, WordLayout layout) {
     const auto num_bytes = static_cast<std::int32_t>(row_bytes);
-    return arrays_.at(count_++) = {nullptr, static_cast<std::byte*>(to), 0, num_bytes, num_bytes, 0, layout};
+    return arrays_.at(count_++) = {nullptr, static_cast<std::byte*>(to), 0, num_bytes, num_bytes, 0,
+                                   layout};
   }
 
   std::array<protocol::Columns, kMaxPayloads> arrays_{};

@@ -39,13 +39,15 @@ std::string describe_operation(std::uint64_t field) {
 }
 
 std::string describe_quantisation(std::uint64_t field) {
-  const std::string name = std::array{"none", "fp8", "fp8-pow2", "fp8-ue8m0", "mxfp8", "nvfp4"}.at(field & 0xFF);
+  const std::string name =
+      std::array{"none", "fp8", "fp8-pow2", "fp8-ue8m0", "mxfp8", "nvfp4"}.at(field & 0xFF);
   const auto global_scale = std::bit_cast<float>(static_cast<std::uint32_t>(field >> 32));
   return field >> 32 == 0 ? name : concat(name, " with a global scale of ", global_scale);
 }
 
 std::string rejected(int rank) {
-  return concat("rank ", rank, " refused a call that other ranks made; its own error has the cause");
+  return concat("rank ", rank,
+                " refused a call that other ranks made; its own error has the cause");
 }
 
 std::string describe_mismatch(const Fault& fault, int rank) {
@@ -81,9 +83,9 @@ std::string describe_mismatch(const Fault& fault, int rank) {
     case protocol::kPlanField:
       return differ("the plan", [](std::uint64_t call) { return concat("that of call ", call); });
     default:
-      return differ(concat("the dtype or hidden size of array ",
-                           fault.detail - protocol::kFirstFormatField),
-                    describe_format);
+      return differ(
+          concat("the dtype or hidden size of array ", fault.detail - protocol::kFirstFormatField),
+          describe_format);
   }
 }
 
@@ -125,7 +127,8 @@ void throw_fault(const Fault& fault, const Reporter& reporter) {
                                 kMaxTopK, " experts, which is the limit"));
     case FaultKind::kOverflow:
       throw CapacityError(concat(
-          "rank ", fault.peer, " needs ", fault.values[0], fault.detail != 0 ? " rows for one expert" : " rows", " but its capacity is ",
+          "rank ", fault.peer, " needs ", fault.values[0],
+          fault.detail != 0 ? " rows for one expert" : " rows", " but its capacity is ",
           fault.values[1],
           fault.values[1] == kMaxRows
               ? ", which is the limit; send fewer tokens in one call"

@@ -62,7 +62,8 @@ Group::Group(const Bootstrap& bootstrap, std::span<void* const> windows,
   require(bootstrap.rank >= 0 && bootstrap.rank < num_ranks, "there is no rank ", bootstrap.rank,
           " among ", num_ranks);
   const auto is_aligned = [](void* window) {
-    return window != nullptr && reinterpret_cast<std::uintptr_t>(window) % protocol::kLineBytes == 0;
+    return window != nullptr &&
+           reinterpret_cast<std::uintptr_t>(window) % protocol::kLineBytes == 0;
   };
   require(std::ssize(windows) == num_ranks && std::ranges::all_of(windows, is_aligned),
           "a group needs a window for each rank, aligned to ", protocol::kLineBytes, " bytes");
@@ -70,9 +71,11 @@ Group::Group(const Bootstrap& bootstrap, std::span<void* const> windows,
   Backends backends = make_backends(1, options);
   const Introduction mine{options.window_bytes, choose_sms(*backends[0], options, num_ranks, 1),
                           options.gpu.has_value(), options.mask != nullptr};
-  Membership membership{bootstrap.rank, num_ranks, mine.sms, {options.gpu.has_value(), 0, 0}, nullptr};
+  Membership membership{
+      bootstrap.rank, num_ranks, mine.sms, {options.gpu.has_value(), 0, 0}, nullptr};
   for (int peer = 0; const Introduction& theirs : bootstrap.gather(mine)) {
-    if (theirs.window_bytes != mine.window_bytes || theirs.on_gpu != mine.on_gpu || theirs.masks != mine.masks) {
+    if (theirs.window_bytes != mine.window_bytes || theirs.on_gpu != mine.on_gpu ||
+        theirs.masks != mine.masks) {
       throw MismatchError(concat("ranks ", bootstrap.rank, " and ", peer,
                                  " disagree on the kind of device, on masking or on window_bytes"));
     }
@@ -97,12 +100,14 @@ std::vector<Group> Group::local(int num_ranks, const GroupOptions& options) {
   std::vector<Group> groups;
   groups.reserve(num_ranks);
   for (int rank = 0; rank < num_ranks; ++rank) {
-    const Membership membership{rank, num_ranks, sms, {options.gpu.has_value(), sms, sms * num_ranks}, memory};
+    const Membership membership{
+        rank, num_ranks, sms, {options.gpu.has_value(), sms, sms * num_ranks}, memory};
     GroupOptions own = options;
     const std::ptrdiff_t row = std::ptrdiff_t{rank} * num_ranks;
     if (own.mask != nullptr) own.mask += row;
     if (own.waited_ns != nullptr) own.waited_ns += row;
-    groups.push_back(Group(std::make_unique<Rank>(std::move(backends[rank]), membership, windows, own)));
+    groups.push_back(
+        Group(std::make_unique<Rank>(std::move(backends[rank]), membership, windows, own)));
   }
   return groups;
 }
@@ -160,7 +165,8 @@ void Group::combine_backward(const Plan& plan, const Payload& gradient, const vo
 std::vector<int> Group::take_timeouts() {
   std::vector<int> ranks;
   for (int peer = 0; peer < num_ranks(); ++peer) {
-    const protocol::SystemAtomic<std::uint32_t> timed_out(rank_->backend().status().timed_out.at(peer));
+    const protocol::SystemAtomic<std::uint32_t> timed_out(
+        rank_->backend().status().timed_out.at(peer));
     if (timed_out.load() == 0) continue;
     timed_out.store(0);
     ranks.push_back(peer);

@@ -52,21 +52,24 @@ std::int64_t window_bytes_for(const BatchSize& batch) {
   const auto row_bytes = protocol::round_up<std::int64_t>(batch.row_bytes, protocol::kLineBytes);
   const std::int64_t token_bytes = batch.num_tokens * row_bytes;
   require(batch.num_ranks >= 1 && batch.num_ranks <= kMaxRanks && batch.num_tokens >= 0 &&
-              batch.num_tokens <= kMaxRows && batch.row_bytes >= 0 && batch.row_bytes <= kMaxRowBytes,
+              batch.num_tokens <= kMaxRows && batch.row_bytes >= 0 &&
+              batch.row_bytes <= kMaxRowBytes,
           "the batch has a size that is negative or past a limit");
   for (std::int64_t size = kStep; size <= kMaxWindowBytes; size += kStep) {
     const protocol::Areas areas(size, batch.num_ranks);
     if (choices_fit(areas, batch.num_tokens, batch.top_k, batch.num_experts) &&
         token_bytes <= std::min(areas.outbox_bytes(), areas.share_bytes()) &&
         token_bytes * batch.top_k <= areas.partials_bytes(batch.masking) &&
-        row_bytes <= protocol::widest_ring_row(areas.ring_bytes(), std::max<int>(batch.num_ranks, static_cast<int>(batch.top_k)))) {
+        row_bytes <= protocol::widest_ring_row(
+                         areas.ring_bytes(),
+                         std::max<int>(batch.num_ranks, static_cast<int>(batch.top_k)))) {
       return size;
     }
   }
-  throw std::invalid_argument(
-      concat("no window takes this batch in one piece: the limits are top-", kMaxDirectTopK, ", ",
-             protocol::kMaxDirectChoices, " choices, ", protocol::kMaxDirectSegments, " experts and ",
-             kMaxWindowBytes, " bytes"));
+  throw std::invalid_argument(concat("no window takes this batch in one piece: the limits are top-",
+                                     kMaxDirectTopK, ", ", protocol::kMaxDirectChoices,
+                                     " choices, ", protocol::kMaxDirectSegments, " experts and ",
+                                     kMaxWindowBytes, " bytes"));
 }
 
 Launcher::Launcher(const Membership& membership, const GroupOptions& options,
@@ -80,7 +83,8 @@ Launcher::Launcher(const Membership& membership, const GroupOptions& options,
   common_.status = &status;
   common_.mask = options.mask;
   common_.waited_ns = options.waited_ns;
-  common_.timeout_ns = std::chrono::duration_cast<std::chrono::nanoseconds>(options.timeout).count();
+  common_.timeout_ns =
+      std::chrono::duration_cast<std::chrono::nanoseconds>(options.timeout).count();
   common_.bulk_copies = options.bulk_copies;
   common_.header.bad_token = -1;
 }
@@ -131,7 +135,8 @@ Launch& Launcher::add(Launches& launches, Operation operation, const Plan& plan,
   header.shared[protocol::kLayoutField] = static_cast<std::uint64_t>(options.layout);
   header.shared[protocol::kPlacementField] = options.placement.fingerprint;
   header.shared[protocol::kInvariantField] = exchange.invariant ? 1 : 0;
-  header.shared[protocol::kQuantisationField] = static_cast<std::uint64_t>(exchange.quantise.format);
+  header.shared[protocol::kQuantisationField] =
+      static_cast<std::uint64_t>(exchange.quantise.format);
   std::ranges::transform(exchange.payloads, &header.shared[protocol::kFirstFormatField],
                          [](const Payload& payload) { return format_field(payload.format); });
   return launch;
@@ -161,9 +166,10 @@ void Launcher::describe_rows(Call& call, const Plan& plan, const Exchange& excha
   const RowFormat format = exchange.payloads.front().format;
   call.dtype = format.dtype;
   call.num_rows = static_cast<std::int32_t>(plan.num_rows());
-  call.column_rows = call.plan.layout == Layout::kStrided
-                         ? call.header.capacity
-                         : static_cast<std::int32_t>(protocol::round_up<std::int64_t>(plan.num_rows(), 4));
+  call.column_rows =
+      call.plan.layout == Layout::kStrided
+          ? call.header.capacity
+          : static_cast<std::int32_t>(protocol::round_up<std::int64_t>(plan.num_rows(), 4));
   call.quantisation = exchange.quantise.format;
   call.num_elements = static_cast<std::int32_t>(format.row_bytes / 2);
   call.invariant = exchange.invariant;
@@ -187,8 +193,10 @@ void Launcher::choose_path(Call& call, const Exchange& exchange) const {
   }
   // Servers pull, which moves fewer bytes, unless the tokens must be on their way without them.
   const bool fits_outbox = token_bytes <= areas.outbox_bytes();
-  call.header.pushed = must_send && token_bytes <= areas.share_bytes() && (fits_outbox || !exchange.quantises());
-  if (call.header.pushed || (!masks && fits_outbox && (must_send || token_bytes <= kDirectTokenBytes))) {
+  call.header.pushed =
+      must_send && token_bytes <= areas.share_bytes() && (fits_outbox || !exchange.quantises());
+  if (call.header.pushed ||
+      (!masks && fits_outbox && (must_send || token_bytes <= kDirectTokenBytes))) {
     take_direct_path(call, Path::kDirect);
   }
 }
@@ -205,7 +213,9 @@ void Launcher::add_exchange(Launches& launches, const Plan& plan, const Exchange
     Launch& launch = add(launches, exchange.operation, plan, exchange);
     Call& call = launch.call;
     describe_rows(call, plan, exchange);
-    const auto at_column = [&](const void* array) { return static_cast<const std::byte*>(array) + cutter.taken(); };
+    const auto at_column = [&](const void* array) {
+      return static_cast<const std::byte*>(array) + cutter.taken();
+    };
     if (exchange.forward_rows != nullptr) call.forward_rows = at_column(exchange.forward_rows);
     call.adds_returned = exchange.operation == Operation::kScale && cutter.taken() > 0;
     for (const void* addend : exchange.addends) {
@@ -215,14 +225,17 @@ void Launcher::add_exchange(Launches& launches, const Plan& plan, const Exchange
     call.header.shared[protocol::kRingPitchField] = call.ring_pitch;
 
     const protocol::Columns& input = call.payloads[0];
-    call.lends = input_rows > 0 && input.num_bytes > 0 && input.from_pitch == input.to_pitch &&
-                 !exchange.quantises() &&
-                 registry_.translate(input.from, (input_rows - 1) * input.from_pitch + input.num_bytes,
-                                     launch.lent_as);
+    call.lends =
+        input_rows > 0 && input.num_bytes > 0 && input.from_pitch == input.to_pitch &&
+        !exchange.quantises() &&
+        registry_.translate(input.from, (input_rows - 1) * input.from_pitch + input.num_bytes,
+                            launch.lent_as);
   }
 
   const bool is_whole = launches.size() == first + 1;
-  const auto scatters = [](const Payload& payload) { return payload.to_layout != WordLayout::kRows; };
+  const auto scatters = [](const Payload& payload) {
+    return payload.to_layout != WordLayout::kRows;
+  };
   require(is_whole || !(exchange.quantises() || std::ranges::any_of(exchange.payloads, scatters)),
           "rows to quantise or to scatter may have ", widest_row, " bytes in this window");
   Call& call = launches.back().call;

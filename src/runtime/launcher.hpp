@@ -29,7 +29,8 @@ class Launcher {
            protocol::Status& status);
 
   [[nodiscard]] Registry& registry() { return registry_; }
-  [[nodiscard]] protocol::PlanShape shape_of(const Routing& routing, const PlanOptions& options) const;
+  [[nodiscard]] protocol::PlanShape shape_of(const Routing& routing,
+                                             const PlanOptions& options) const;
 
   void add_rejection(Launches& launches) const;
   /// `next` is the exchange that will follow, which ranks compare now.

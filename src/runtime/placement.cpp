@@ -9,10 +9,12 @@ namespace fanfold {
 
 PlacementTable placement_table(std::span<const std::int64_t> slots, std::int64_t num_experts) {
   require(num_experts >= 1 && num_experts <= std::ssize(slots) && std::ssize(slots) <= kMaxExperts,
-          "there are ", slots.size(), " slots for ", num_experts, " experts; every expert needs one, and ",
-          kMaxExperts, " are the most");
+          "there are ", slots.size(), " slots for ", num_experts,
+          " experts; every expert needs one, and ", kMaxExperts, " are the most");
   // Empty slots go to one more expert, which nobody chooses.
-  const auto key_of = [&](std::int32_t slot) { return slots[slot] < 0 ? num_experts : slots[slot]; };
+  const auto key_of = [&](std::int32_t slot) {
+    return slots[slot] < 0 ? num_experts : slots[slot];
+  };
   std::vector<std::int32_t> words(num_experts + 2);
   // FNV-1a, which gives the same on every machine.
   std::uint64_t fingerprint = 0xCBF29CE484222325;

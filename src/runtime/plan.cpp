@@ -15,7 +15,8 @@ std::int64_t most_plan_bytes(const Routing& routing, const PlanOptions& options,
   check_planning(routing, options, num_ranks);
   // No smaller count has more tiles than a power of two. A small batch has parts of its own.
   protocol::PlanShape shape{routing, options, 0, num_ranks, 0};
-  shape.routing.num_tokens = std::min<std::int64_t>(std::bit_ceil<std::uint64_t>(routing.num_tokens), kMaxRows);
+  shape.routing.num_tokens =
+      std::min<std::int64_t>(std::bit_ceil<std::uint64_t>(routing.num_tokens), kMaxRows);
   const std::int64_t in_tiles = protocol::lay_out_plan(shape, nullptr).num_bytes;
   shape.direct_choices = protocol::Areas(window_bytes, num_ranks).max_choices();
   shape.routing.num_tokens = std::min<std::int64_t>(routing.num_tokens, shape.direct_choices);
@@ -25,6 +26,8 @@ std::int64_t most_plan_bytes(const Routing& routing, const PlanOptions& options,
 int Plan::num_segments() const { return PlanAccess::view(*this).local_segments; }
 const std::int64_t* Plan::tokens_per_expert() const { return PlanAccess::view(*this).kept_rows; }
 const std::int32_t* Plan::offsets() const { return PlanAccess::view(*this).offsets; }
-const std::int64_t* Plan::num_dropped() const { return &PlanAccess::view(*this).summary->num_dropped; }
+const std::int64_t* Plan::num_dropped() const {
+  return &PlanAccess::view(*this).summary->num_dropped;
+}
 
 }  // namespace fanfold

@@ -17,7 +17,8 @@ struct PlanAccess {
     plan.direct_choices_ = shape.direct_choices;
     plan.storage_ = storage;
     const bool is_strided = shape.options.layout == Layout::kStrided;
-    plan.num_rows_ = shape.options.capacity.value_or(0) * (is_strided ? view(plan).local_segments : 1);
+    plan.num_rows_ =
+        shape.options.capacity.value_or(0) * (is_strided ? view(plan).local_segments : 1);
     return plan;
   }
 

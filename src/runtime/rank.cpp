@@ -26,7 +26,8 @@ Rank::Rank(std::unique_ptr<protocol::Backend> backend, Membership membership,
            std::span<void* const> windows, const GroupOptions& options)
     : membership_(std::move(membership)),
       backend_(std::move(backend)),
-      launcher_(membership_, options, static_cast<Window*>(windows[membership_.rank]), backend_->status()),
+      launcher_(membership_, options, static_cast<Window*>(windows[membership_.rank]),
+                backend_->status()),
       timeout_seconds_(options.timeout.count()),
       id_(next_group_id()) {
   const auto window = std::make_unique<Window>();
@@ -38,7 +39,8 @@ Rank::Rank(std::unique_ptr<protocol::Backend> backend, Membership membership,
 
 Plan Rank::describe(const Routing& routing, const PlanOptions& options, void* storage) const {
   check_planning(routing, options, membership_.num_ranks);
-  require(reinterpret_cast<std::uintptr_t>(storage) % 16 == 0, "a plan's storage must be aligned to 16 bytes");
+  require(reinterpret_cast<std::uintptr_t>(storage) % 16 == 0,
+          "a plan's storage must be aligned to 16 bytes");
   return PlanAccess::make(id_, launcher_.shape_of(routing, options), storage);
 }
 
@@ -70,7 +72,8 @@ Plan Rank::plan(const Routing& routing, const PlanOptions& options, void* storag
   std::optional<Plan> made;
   make_call(exchanges && exchange.defer, stream, [&] {
     const Plan& plan = made.emplace(describe(routing, options, storage));
-    require(storage != nullptr && (routing.data != nullptr || routing.num_tokens * routing.num_columns == 0),
+    require(storage != nullptr &&
+                (routing.data != nullptr || routing.num_tokens * routing.num_columns == 0),
             "the routing or the plan's storage is a null pointer");
     require((options.placement.table == nullptr) == (options.placement.num_slots == 0),
             "a placement needs both its table and its number of slots");
@@ -78,7 +81,8 @@ Plan Rank::plan(const Routing& routing, const PlanOptions& options, void* storag
     require(options.capacity || !backend_->is_capturing(stream),
             "a dispatch without a capacity waits for its row count, so a CUDA graph cannot capture "
             "it; pass a capacity");
-    exchanges ? check_exchange(exchange, plan, options.layout) : check_formats(exchange, options.layout);
+    exchanges ? check_exchange(exchange, plan, options.layout)
+              : check_formats(exchange, options.layout);
     launcher_.add_planning(launches_, plan, exchange);
     if (exchanges) launcher_.add_exchange(launches_, plan, exchange);
   });
@@ -94,7 +98,8 @@ Plan Rank::plan(const Routing& routing, const PlanOptions& options, void* storag
 void Rank::exchange(const Plan& plan, const Exchange& exchange, Stream stream) {
   const std::scoped_lock lock(mutex_);
   make_call(exchange.defer, stream, [&] {
-    require(PlanAccess::group_id(plan) == id_, "the plan was made by another group or another rank");
+    require(PlanAccess::group_id(plan) == id_,
+            "the plan was made by another group or another rank");
     check_exchange(exchange, plan, PlanAccess::shape(plan).options.layout);
     launcher_.add_exchange(launches_, plan, exchange);
   });

@@ -1,4 +1,5 @@
-// One rank's end of a group: it admits calls, runs their launches in order, and throws their faults.
+// One rank's end of a group: it admits calls, runs their launches in order, and throws their
+// faults.
 #pragma once
 
 #include <memory>
@@ -21,7 +22,8 @@ class Rank {
   [[nodiscard]] Registry& registry() { return launcher_.registry(); }
 
   /// The plan of these arguments, whether or not it has been made.
-  [[nodiscard]] Plan describe(const Routing& routing, const PlanOptions& options, void* storage) const;
+  [[nodiscard]] Plan describe(const Routing& routing, const PlanOptions& options,
+                              void* storage) const;
   /// Plans, and then makes the exchange if `exchanges`; otherwise ranks only compare it.
   Plan plan(const Routing& routing, const PlanOptions& options, void* storage,
             const Exchange& exchange, bool exchanges, Stream stream);

@@ -25,7 +25,7 @@ def without_a_gpu():
         mock.patch("torch.cuda.current_device", return_value="cpu"),
         mock.patch("torch.cuda.Stream"),
         mock.patch("torch.cuda.current_stream"),
-        mock.patch("torch.cuda.stream", lambda _: contextlib.nullcontext()),
+        mock.patch("torch.cuda.stream", return_value=contextlib.nullcontext()),
         mock.patch("torch.cuda.is_available", return_value=False),
         mock.patch.object(token_dispatcher, "maybe_move_tensor_to_cpu", to_host),
     ):
@@ -74,7 +74,9 @@ def build_layers(device, **options):
     generator = torch.Generator().manual_seed(0)
     for name, parameter in layers.named_parameters():
         # Routers are the same on every rank, and experts are not.
-        generator.manual_seed(sum(name.encode()) + ("router" not in name) * 10_000 * dist.get_rank())
+        generator.manual_seed(
+            sum(name.encode()) + ("router" not in name) * 10_000 * dist.get_rank()
+        )
         parameter.data.copy_(torch.randn(parameter.shape, generator=generator) / 6)
     return layers.to(device)
 
@@ -102,7 +104,10 @@ def compare(device, tokens, expert_tensor_parallel, shared, flex):
         "expert_model_parallel_size": dist.get_world_size() // expert_tensor_parallel,
         "expert_tensor_parallel_size": expert_tensor_parallel,
     }
-    dispatchers = {"moe_token_dispatcher_type": "alltoall"}, {"moe_token_dispatcher_type": "flex", **flex}
+    dispatchers = (
+        {"moe_token_dispatcher_type": "alltoall"},
+        {"moe_token_dispatcher_type": "flex", **flex},
+    )
     parallel_state.initialize_model_parallel(**sizes)
     try:
         with (
@@ -112,7 +117,9 @@ def compare(device, tokens, expert_tensor_parallel, shared, flex):
             with_uneven_collectives() if expert_tensor_parallel > 1 else contextlib.nullcontext(),
         ):
             expected, actual = (
-                two_micro_batches(build_layers(device, **sizes, **shared, **dispatcher), device, tokens)
+                two_micro_batches(
+                    build_layers(device, **sizes, **shared, **dispatcher), device, tokens
+                )
                 for dispatcher in dispatchers
             )
         assert fused_a2a._hybrid_ep_buffer or fused_a2a._buffer

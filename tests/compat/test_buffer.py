@@ -18,7 +18,9 @@ from worlds import in_processes, outcome_of
 
 def topk_case(tokens, width, top_k=4, **options):
     """Distinct choices, of which some are -1."""
-    ids = Case(tokens, width, 3, top_k, routing_kind="distinct", seed=options.get("seed", 0)).routings
+    ids = Case(
+        tokens, width, 3, top_k, routing_kind="distinct", seed=options.get("seed", 0)
+    ).routings
     ids = [r.where(torch.arange(r.numel()).view_as(r) % 7 != 3, -1) for r in ids]
     return Case(tokens, width, 3, top_k, routings=ids, **options)
 
@@ -30,7 +32,9 @@ def mine(group, *per_rank):
 def full_dispatch(buffer, x, ids, weights, experts, asynchronous=False, **options):
     flags = {"async_finish": asynchronous, "allocate_on_comm_stream": asynchronous}
     previous = Buffer.capture() if asynchronous else None
-    per_rank, per_node, per_expert, in_rank, event = buffer.get_dispatch_layout(ids, experts, previous, **flags)
+    per_rank, per_node, per_expert, in_rank, event = buffer.get_dispatch_layout(
+        ids, experts, previous, **flags
+    )
     *results, event = buffer.dispatch(
         *(x, None, per_rank, per_node, in_rank, per_expert),
         **({} if weights is None else {"topk_idx": ids, "topk_weights": weights}),
@@ -44,7 +48,9 @@ def full_dispatch(buffer, x, ids, weights, experts, asynchronous=False, **option
 
 def local_topk(case, rank):
     """The indices and weights of each row in the layout by token."""
-    ids, weights = (reference.dispatch(a, case.layouts[rank]) for a in (case.routings, case.numbers))
+    ids, weights = (
+        reference.dispatch(a, case.layouts[rank]) for a in (case.routings, case.numbers)
+    )
     is_local = ids // 3 == rank
     return (ids % 3).where(is_local, -1), weights.where(is_local, 0)
 
@@ -52,10 +58,18 @@ def local_topk(case, rank):
 def test_the_layout_equals_a_direct_count(threads):
     case = topk_case((20,) * 16, 8)
     ids = case.routings[0]
-    layout = threads.run(16, lambda g: Buffer(g).get_dispatch_layout(ids.to(g.device), 48)[:4], window_bytes=1 << 20)[0]
+    layout = threads.run(
+        16, lambda g: Buffer(g).get_dispatch_layout(ids.to(g.device), 48)[:4], window_bytes=1 << 20
+    )[0]
     in_rank = torch.stack([(ids // 3 == rank).any(1) for rank in range(16)], 1)
-    expected = in_rank.sum(0), in_rank.view(20, 2, 8).any(2).sum(0), ids[ids >= 0].bincount(minlength=48)
-    for actual, wanted in zip(layout, (*(counts.int() for counts in expected), in_rank), strict=True):
+    expected = (
+        in_rank.sum(0),
+        in_rank.view(20, 2, 8).any(2).sum(0),
+        ids[ids >= 0].bincount(minlength=48),
+    )
+    for actual, wanted in zip(
+        layout, (*(counts.int() for counts in expected), in_rank), strict=True
+    ):
         assert_same_bits(actual, wanted)
 
 
@@ -69,29 +83,56 @@ def test_dispatch_and_combine(world, asynchronous, with_topk):
         buffer, rank = Buffer(group), group.rank
         x, ids, weights, x_scales = mine(group, case.x, case.routings, case.numbers, scales)
         (rows, row_scales), row_ids, row_weights, counts, handle = full_dispatch(
-            *(buffer, (x, x_scales.T.contiguous().T), ids, weights if with_topk else None, 9, asynchronous),
+            *(
+                buffer,
+                (x, x_scales.T.contiguous().T),
+                ids,
+                weights if with_topk else None,
+                9,
+                asynchronous,
+            ),
             expert_alignment=8,
         )
         again, *nothing, _ = buffer.dispatch(x, handle=handle)
         assert nothing == [None] * 4
         bias = tuple(addend.to(group.device) for addend in case.addends(rank))
         y, y_weights, event = buffer.combine(
-            case.expert_output(rank).to(group.device), handle, row_weights, bias, async_finish=asynchronous
+            case.expert_output(rank).to(group.device),
+            handle,
+            row_weights,
+            bias,
+            async_finish=asynchronous,
         )
         with event:
-            return rows, again, row_scales, row_ids, row_weights, counts, handle[0][:, rank], y, y_weights
+            return (
+                rows,
+                again,
+                row_scales,
+                row_ids,
+                row_weights,
+                counts,
+                handle[0][:, rank],
+                y,
+                y_weights,
+            )
 
     # Sums go in the order of the ranks, as they do for a map.
     maps = [(ids[:, :, None] == torch.arange(9)).any(1) for ids in case.routings]
     by_rank = Case(case.tokens, 256, 3, routings=maps, layout="token", num_addends=2)
-    for rank, (rows, again, row_scales, ids, weights, counts, prefix, y, y_weights) in enumerate(world.run(3, body)):
+    for rank, (rows, again, row_scales, ids, weights, counts, prefix, y, y_weights) in enumerate(
+        world.run(3, body)
+    ):
         case.check_rows(rank, rows)
         case.check_rows(rank, again)
         by_rank.check_sums(rank, y)
         assert_same_bits(row_scales, reference.dispatch(scales, case.layouts[rank]))
         expected_ids, expected_weights = local_topk(case, rank)
-        assert counts == [n + -n % 8 for n in expected_ids[expected_ids >= 0].bincount(minlength=3).tolist()]
-        assert prefix.tolist() == [sum(s[0] <= r for s in case.layouts[rank].sources) for r in range(3)]
+        assert counts == [
+            n + -n % 8 for n in expected_ids[expected_ids >= 0].bincount(minlength=3).tolist()
+        ]
+        assert prefix.tolist() == [
+            sum(s[0] <= r for s in case.layouts[rank].sources) for r in range(3)
+        ]
         if with_topk:
             assert_same_bits(ids, expected_ids)
             assert_same_bits(weights, expected_weights)
@@ -119,47 +160,75 @@ def low_latency_buffer(group, **options):
 
 
 def strided_case(tokens=(16, 0, 5), **options):
-    return topk_case(tokens, 512, layout="strided", capacity=16 * len(tokens), weighted=True, invariant=True, **options)
+    return topk_case(
+        tokens,
+        512,
+        layout="strided",
+        capacity=16 * len(tokens),
+        weighted=True,
+        invariant=True,
+        **options,
+    )
 
 
 def expert_output(case, group):
     return case.expert_output(group.rank).view(3, -1, 512).to(group.device)
 
 
-@pytest.mark.parametrize("finish", [{}, {"async_finish": True}, {"return_recv_hook": True}], ids=str)
+@pytest.mark.parametrize(
+    "finish", [{}, {"async_finish": True}, {"return_recv_hook": True}], ids=str
+)
 @pytest.mark.parametrize("quantise", [None, "fp8", "fp8-pow2", "fp8-ue8m0"])
 def test_low_latency(world, quantise, finish):
     case = strided_case()
-    scaling = {"use_fp8": bool(quantise), "round_scale": quantise in ("fp8-pow2", "fp8-ue8m0"), "use_ue8m0": quantise == "fp8-ue8m0"}
+    scaling = {
+        "use_fp8": bool(quantise),
+        "round_scale": quantise in ("fp8-pow2", "fp8-ue8m0"),
+        "use_ue8m0": quantise == "fp8-ue8m0",
+    }
 
     def wait(event, hook):
-        assert (hook is not None, event.event is not None) == ("return_recv_hook" in finish, "async_finish" in finish)
+        assert (hook is not None, event.event is not None) == (
+            "return_recv_hook" in finish,
+            "async_finish" in finish,
+        )
         with event:
             return hook and hook()
 
     def body(group):
         buffer, rank = low_latency_buffer(group), group.rank
         x, ids, weights = mine(group, case.x, case.routings, case.numbers)
-        stats, waits = torch.ones(3, dtype=torch.int32, device=x.device), torch.zeros_like(group.waited_ns)
+        stats, waits = (
+            torch.ones(3, dtype=torch.int32, device=x.device),
+            torch.zeros_like(group.waited_ns),
+        )
         buffer.clean_low_latency_buffer(16, 512, 9)
         for _ in range(2):
             sent = x.clone()
-            rows, counts, handle, *done = buffer.low_latency_dispatch(sent, ids, 16, 9, stats, waits, **scaling, **finish)
+            rows, counts, handle, *done = buffer.low_latency_dispatch(
+                sent, ids, 16, 9, stats, waits, **scaling, **finish
+            )
             if "return_recv_hook" in finish:
                 sent.fill_(torch.nan)
             wait(*done)
-        y, *done = buffer.low_latency_combine(expert_output(case, group), ids, weights, handle, **finish)
+        y, *done = buffer.low_latency_combine(
+            expert_output(case, group), ids, weights, handle, **finish
+        )
         wait(*done)
         buffer.get_next_low_latency_combine_buffer(handle).copy_(expert_output(case, group))
         out, ignored = torch.empty_like(x), torch.zeros_like(expert_output(case, group))
-        same, *done = buffer.low_latency_combine(ignored, ids, weights, handle, zero_copy=True, out=out, **finish)
+        same, *done = buffer.low_latency_combine(
+            ignored, ids, weights, handle, zero_copy=True, out=out, **finish
+        )
         wait(*done)
 
         if quantise:
             assert rows[1].stride() == (48 * rows[1].shape[2], 1, 48)
             made = zip(*(reference.quantise(x, quantise) for x in case.x), strict=True)
             for array, sent in zip(rows, made, strict=True):
-                expected = reference.dispatch([a.view(torch.uint8) for a in sent], case.layouts[rank])
+                expected = reference.dispatch(
+                    [a.view(torch.uint8) for a in sent], case.layouts[rank]
+                )
                 assert_same_bits(case.specified(rank, reference.row_bytes(array)), expected)
         else:
             case.check_rows(rank, rows)
@@ -167,7 +236,9 @@ def test_low_latency(world, quantise, finish):
         assert (waits >= 0).all()
         return counts, stats, tuple(handle), y, out
 
-    for rank, (counts, stats, (src_info, layout_range, *sizes), y, out) in enumerate(world.run(3, body)):
+    for rank, (counts, stats, (src_info, layout_range, *sizes), y, out) in enumerate(
+        world.run(3, body)
+    ):
         layout = case.layouts[rank]
         case.check_sums(rank, y)
         case.check_sums(rank, out)
@@ -197,7 +268,11 @@ def test_two_micro_batches_run_each_others_hooks_from_two_threads(processes):
             state = results[batch]
             if combines:
                 state["y"], _, hook = buffer.low_latency_combine(
-                    expert_output(case, group), ids, weights, state.pop("handle"), return_recv_hook=True
+                    expert_output(case, group),
+                    ids,
+                    weights,
+                    state.pop("handle"),
+                    return_recv_hook=True,
                 )
             else:
                 state["rows"], _, state["handle"], _, hook = buffer.low_latency_dispatch(
@@ -246,7 +321,9 @@ def test_a_rank_that_falls_silent_is_the_masked_one(threads, silent_from):
     with warnings.catch_warnings(action="ignore"):
         results = threads.run(3, body, on_timeout="mask", timeout=0.4)
     for rank, (y, masks) in enumerate(results[:2]):
-        live = (case.routings[rank] >= 0) & (case.routings[rank] < (9 if silent_from == "clean" else 6))
+        live = (case.routings[rank] >= 0) & (
+            case.routings[rank] < (9 if silent_from == "clean" else 6)
+        )
         expected = case.x[rank] * (case.numbers[rank] * live).sum(1, keepdim=True)
         torch.testing.assert_close(y.float(), expected, rtol=1e-2, atol=1e-5)
         assert masks == [[0, 0, 1], [0, 0, 0], [0, 1, 0]]
@@ -283,14 +360,21 @@ def test_one_buffer_from_the_hints_serves_prefill_and_decode(device, enable_shri
 
     def task(rank):
         config = Buffer.get_dispatch_config(2)
-        sizes = config.get_nvl_buffer_size_hint(1024, 2), Buffer.get_low_latency_rdma_size_hint(16, 512, 2, 6)
-        buffer = Buffer(dist.group.WORLD, *sizes, True, 3, allow_mnnvl=True, enable_shrink=enable_shrink)
+        sizes = (
+            config.get_nvl_buffer_size_hint(1024, 2),
+            Buffer.get_low_latency_rdma_size_hint(16, 512, 2, 6),
+        )
+        buffer = Buffer(
+            dist.group.WORLD, *sizes, True, 3, allow_mnnvl=True, enable_shrink=enable_shrink
+        )
         for case in (prefill, decode, prefill):
             x, ids, weights = (a[rank].to(device) for a in (case.x, case.routings, case.numbers))
             if case is prefill:
                 rows = full_dispatch(buffer, x, ids, weights, 6, True)[0]
             else:
-                rows, _, _, _, hook = buffer.low_latency_dispatch(x, ids, 16, 6, use_fp8=False, return_recv_hook=True)
+                rows, _, _, _, hook = buffer.low_latency_dispatch(
+                    x, ids, 16, 6, use_fp8=False, return_recv_hook=True
+                )
                 hook()
             case.check_rows(rank, rows)
         buffer.destroy()
@@ -301,7 +385,13 @@ def test_one_buffer_from_the_hints_serves_prefill_and_decode(device, enable_shri
 
 @pytest.mark.gpu
 def test_a_graph_replays_decode_with_hooks_and_worst_case_rows():
-    steps = [(strided_case((16, 16), seed=s), topk_case((16, 16), 512, layout="token", capacity=32, seed=s)) for s in range(3)]
+    steps = [
+        (
+            strided_case((16, 16), seed=s),
+            topk_case((16, 16), 512, layout="token", capacity=32, seed=s),
+        )
+        for s in range(3)
+    ]
 
     def task(rank):
         buffer, graph = low_latency_buffer(dist.group.WORLD), torch.cuda.CUDAGraph()
@@ -313,9 +403,13 @@ def test_a_graph_replays_decode_with_hooks_and_worst_case_rows():
         x, ids, weights, out = inputs = inputs_of(steps[0][0])
         y = torch.empty_like(x)
         with torch.cuda.graph(graph):
-            rows, counts, handle, _, hook = buffer.low_latency_dispatch(x, ids, 16, 6, use_fp8=False, return_recv_hook=True)
+            rows, counts, handle, _, hook = buffer.low_latency_dispatch(
+                x, ids, 16, 6, use_fp8=False, return_recv_hook=True
+            )
             hook()
-            buffer.low_latency_combine(out.view(3, -1, 512), ids, weights, handle, return_recv_hook=True, out=y)[2]()
+            buffer.low_latency_combine(
+                out.view(3, -1, 512), ids, weights, handle, return_recv_hook=True, out=y
+            )[2]()
             worst = full_dispatch(buffer, x, ids, weights, 6, num_worst_tokens=32)[0]
         for case, by_token in steps[1:]:
             copy_all(inputs, inputs_of(case))

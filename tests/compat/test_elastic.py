@@ -27,14 +27,18 @@ def elastic_case(expands, syncs, alignment, tokens=TOKENS, **options):
 
 
 def check_handle(handle, case, rank, alignment, syncs):
-    by_token, by_expert = (elastic_case(expands, True, alignment).layouts[rank] for expands in (False, True))
+    by_token, by_expert = (
+        elastic_case(expands, True, alignment).layouts[rank] for expands in (False, True)
+    )
     counts = by_expert.tokens_per_expert
     aligned = [n + -n % alignment for n in counts]
     ends = list(itertools.accumulate(aligned))
     assert handle.num_recv_tokens_per_expert_list == (aligned if syncs else [])
     assert handle.num_unaligned_recv_tokens_per_expert.tolist() == counts
     assert handle.psum_num_recv_tokens_per_expert.tolist() == (
-        [end - a + n for end, a, n in zip(ends, aligned, counts, strict=True)] if handle.do_expand else ends
+        [end - a + n for end, a, n in zip(ends, aligned, counts, strict=True)]
+        if handle.do_expand
+        else ends
     )
     assert handle.psum_num_recv_tokens_per_scaleup_rank.tolist() == [
         sum(source[0] <= owner for source in by_token.sources) for owner in range(3)
@@ -43,11 +47,14 @@ def check_handle(handle, case, rank, alignment, syncs):
     assert handle.num_expanded_tokens == elastic_case(True, syncs, alignment).num_rows(rank)
 
     metadata = handle.recv_src_metadata[: len(by_token.sources)].tolist()
-    assert [row[0] for row in metadata] == [owner * MOST + token for owner, token, _ in by_token.sources]
+    assert [row[0] for row in metadata] == [
+        owner * MOST + token for owner, token, _ in by_token.sources
+    ]
     if handle.do_expand:
         rows = {source: row for row, source in enumerate(by_expert.sources)}
         assert [row[2:] for row in metadata] == [
-            [rows.get((owner, token, k), -1) for k in range(case.top_k)] for owner, token, _ in by_token.sources
+            [rows.get((owner, token, k), -1) for k in range(case.top_k)]
+            for owner, token, _ in by_token.sources
         ]
 
 
@@ -74,10 +81,14 @@ def test_every_mode(world, expands, syncs, alignment, asynchronous, biases):
         )
         with event:
             assert (handle.topk_idx is ids) != asynchronous
-            assert row_scales.stride() == ((1, len(rows) + -len(rows) % 4) if asynchronous else (2, 1))
+            assert row_scales.stride() == (
+                (1, len(rows) + -len(rows) % 4) if asynchronous else (2, 1)
+            )
         check_handle(handle, case, rank, alignment, syncs)
         assert torch.equal(stats - 1, handle.num_unaligned_recv_tokens_per_expert)
-        *again, same_handle, _ = buffer.dispatch(x, topk_weights=weights, handle=handle, do_expand=expands)
+        *again, same_handle, _ = buffer.dispatch(
+            x, topk_weights=weights, handle=handle, do_expand=expands
+        )
         assert same_handle is handle
 
         bias = tuple(addend.to(x.device) for addend in case.addends(rank)) or None
@@ -93,10 +104,14 @@ def test_every_mode(world, expands, syncs, alignment, asynchronous, biases):
             case.check_rows(rank, rows)
             if expands:
                 assert ids is None
-                assert_same_bits(case.specified(rank, weights), reference.dispatch_values(case.numbers, layout))
+                assert_same_bits(
+                    case.specified(rank, weights), reference.dispatch_values(case.numbers, layout)
+                )
             else:
                 assert_same_bits(case.specified(rank, ids), local_topk(case, rank)[0])
-                assert_same_bits(case.specified(rank, weights), reference.dispatch(case.numbers, layout))
+                assert_same_bits(
+                    case.specified(rank, weights), reference.dispatch(case.numbers, layout)
+                )
         assert_same_bits(case.specified(rank, row_scales), reference.dispatch(scales, layout))
         case.check_sums(rank, y)
         assert torch.equal(y_weights, case.numbers[rank] * (case.routings[rank] >= 0))
@@ -107,7 +122,9 @@ def test_a_single_reduction_adds_in_slot_order(world):
 
     def body(group):
         buffer = ElasticBuffer(group, allow_multiple_reduction=False)
-        handle = buffer.dispatch(*mine(group, case.x, case.routings), num_experts=6, do_expand=True)[3]
+        handle = buffer.dispatch(
+            *mine(group, case.x, case.routings), num_experts=6, do_expand=True
+        )[3]
         return buffer.combine(case.expert_output(group.rank).to(group.device), handle)[0]
 
     for rank, y in enumerate(world.run(2, body)):
@@ -119,14 +136,28 @@ def test_the_forward_and_backward_steps_of_torchtitan_and_megatron(device):
 
     def task(rank):
         world = dist.group.WORLD
-        size = ElasticBuffer.get_buffer_size_hint(world, MOST, 256, num_topk=4, use_fp8_dispatch=False)
-        buffer = ElasticBuffer(world, size, 0, MOST, 256, 4, deterministic=True, explicitly_destroy=True)
-        assert (buffer.group, buffer.num_bytes, buffer.num_max_tokens_per_rank) == (world, size, MOST)
+        size = ElasticBuffer.get_buffer_size_hint(
+            world, MOST, 256, num_topk=4, use_fp8_dispatch=False
+        )
+        buffer = ElasticBuffer(
+            world, size, 0, MOST, 256, 4, deterministic=True, explicitly_destroy=True
+        )
+        assert (buffer.group, buffer.num_bytes, buffer.num_max_tokens_per_rank) == (
+            world,
+            size,
+            MOST,
+        )
         assert buffer.get_logical_domain_size() == deep_ep.get_physical_domain_size(world) == (1, 2)
-        x, ids, weights = (array[rank].to(device) for array in (case.x, case.routings, case.numbers))
+        x, ids, weights = (
+            array[rank].to(device) for array in (case.x, case.routings, case.numbers)
+        )
         sms = buffer.get_theoretical_num_sms(num_experts=6, num_topk=4)
-        rows, _, row_weights, handle, _ = buffer.dispatch(x, topk_idx=ids, topk_weights=weights, num_experts=6, num_sms=sms)
-        y, _, event = buffer.combine(case.expert_output(rank).to(device), handle=handle, async_with_compute_stream=True)
+        rows, _, row_weights, handle, _ = buffer.dispatch(
+            x, topk_idx=ids, topk_weights=weights, num_experts=6, num_sms=sms
+        )
+        y, _, event = buffer.combine(
+            case.expert_output(rank).to(device), handle=handle, async_with_compute_stream=True
+        )
         event.current_stream_wait()
         gradient = buffer.dispatch(x, handle=handle, num_sms=handle.num_sms, do_cpu_sync=False)[0]
         returned = buffer.combine(gradient, handle=handle, topk_weights=row_weights)[1]
@@ -146,15 +177,24 @@ def test_a_graph_replays_decode(expands):
     cases = [elastic_case(expands, False, 4, (8, 8), seed=s) for s in range(3)]
 
     def task(rank):
-        buffer, graph = ElasticBuffer(dist.group.WORLD, num_max_tokens_per_rank=MOST), torch.cuda.CUDAGraph()
+        buffer, graph = (
+            ElasticBuffer(dist.group.WORLD, num_max_tokens_per_rank=MOST),
+            torch.cuda.CUDAGraph(),
+        )
 
         def inputs_of(case):
             return [a.cuda() for a in (case.x[rank], case.routings[rank], case.expert_output(rank))]
 
         x, ids, out = inputs = inputs_of(cases[0])
         with torch.cuda.graph(graph):
-            rows, _, _, handle, _ = buffer.dispatch(x, ids, num_experts=6, expert_alignment=4, do_expand=expands, do_cpu_sync=False)
-            totals = handle.psum_num_recv_tokens_per_expert if expands else handle.psum_num_recv_tokens_per_scaleup_rank
+            rows, _, _, handle, _ = buffer.dispatch(
+                x, ids, num_experts=6, expert_alignment=4, do_expand=expands, do_cpu_sync=False
+            )
+            totals = (
+                handle.psum_num_recv_tokens_per_expert
+                if expands
+                else handle.psum_num_recv_tokens_per_scaleup_rank
+            )
             y = buffer.combine(out, handle)[0]
         for case in cases[1:]:
             copy_all(inputs, inputs_of(case))

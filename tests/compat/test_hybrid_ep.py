@@ -90,7 +90,9 @@ def test_a_blocking_call_with_too_few_rows_raises(world):
 
     def body(group):
         with pytest.raises(fanfold.CapacityError):
-            buffer_for(group, case).dispatch_with_permute(**inputs_of(group, case), num_permuted_tokens=2)
+            buffer_for(group, case).dispatch_with_permute(
+                **inputs_of(group, case), num_permuted_tokens=2
+            )
         return True
 
     assert world.run(2, body) == [True, True]
@@ -104,7 +106,10 @@ def test_arrays_may_have_any_size_that_holds_the_rows_in_use(world):
         *_, counts, handle = buffer.dispatch_with_permute(**inputs, num_permuted_tokens=50)
         sums = combine(buffer, group, case, handle)
         sizes = [int(counts.sum()), 80]
-        rows = [buffer.dispatch_with_permute(**inputs, handle=handle, num_permuted_tokens=n) for n in sizes]
+        rows = [
+            buffer.dispatch_with_permute(**inputs, handle=handle, num_permuted_tokens=n)
+            for n in sizes
+        ]
         assert [len(result[0]) for result in rows] == sizes
         return sums, [(result[0][: sizes[0]], result[1][: sizes[0]]) for result in rows]
 
@@ -155,7 +160,9 @@ def test_indices_to_map():
 def test_routing_by_index(world, dense):
     ids = Case((12, 7), top_k=3, routing_kind="distinct").routings
     ids[0][3], ids[1][2, 1] = -1, 99
-    case = Case((12, 7), routings=[indices_to_map(i, None, len(i), 4)[0] for i in ids], with_values=True)
+    case = Case(
+        (12, 7), routings=[indices_to_map(i, None, len(i), 4)[0] for i in ids], with_values=True
+    )
 
     def body(group):
         inputs, mine = inputs_of(group, case), ids[group.rank].to(group.device)
@@ -204,7 +211,9 @@ def test_a_rank_that_received_nothing_may_leave_out_probs(world):
         buffer = buffer_for(group, case)
         rows, probs, _, counts, handle = buffer.dispatch_with_permute(**inputs_of(group, case))
         probs = probs if len(rows) else None
-        return counts.tolist(), buffer.combine_with_unpermute(hidden=rows, probs=probs, handle=handle)[1]
+        return counts.tolist(), buffer.combine_with_unpermute(
+            hidden=rows, probs=probs, handle=handle
+        )[1]
 
     (counts_0, probs_0), (counts_1, probs_1) = world.run(2, body)
     assert (counts_0, counts_1, probs_1) == ([8, 8], [0, 0], None)
@@ -251,7 +260,10 @@ def test_what_clients_look_for(device):
         return before, (sizes.hidden_dim, sizes.max_num_of_tokens_per_rank), rows.sum().item()
 
     assert in_processes(2, task) == [((64, 512, 2), (80, 640), 2400 * 80)] * 2
-    assert "fuse_permute_dispatch" in inspect.signature(HybridEPBuffer.dispatch_with_permute).parameters
+    assert (
+        "fuse_permute_dispatch"
+        in inspect.signature(HybridEPBuffer.dispatch_with_permute).parameters
+    )
 
 
 def test_events():
@@ -264,7 +276,10 @@ def test_events():
     assert (calls, overlap.event) == (["hook", "body"], None)
     with pytest.raises(AssertionError):
         overlap.current_stream_wait()
-    assert (deep_ep.utils.EventHandle, deep_ep.utils.EventOverlap) == (deep_ep.EventHandle, type(overlap))
+    assert (deep_ep.utils.EventHandle, deep_ep.utils.EventOverlap) == (
+        deep_ep.EventHandle,
+        type(overlap),
+    )
 
 
 @pytest.mark.gpu

@@ -19,7 +19,9 @@ def check(device, tokens, expert_tensor_parallel=1, shared=None, backend="hybrid
     flex["moe_flex_dispatcher_backend"] = backend
 
     def task(rank):
-        return megatron_layers.compare(device, tokens[rank], expert_tensor_parallel, shared or {}, flex)
+        return megatron_layers.compare(
+            device, tokens[rank], expert_tensor_parallel, shared or {}, flex
+        )
 
     for differences in in_processes(len(tokens), task):
         assert len(differences) > 8

@@ -1,6 +1,6 @@
 """torchtitan's and NeMo Automodel's own Hybrid-EP modules, forward and backward.
 
-Only those modules are needed, so `pip install --no-deps torchtitan torch_remat nemo-automodel` will do.
+Only those modules are needed: `pip install --no-deps torchtitan torch_remat nemo-automodel`.
 """
 
 import importlib.util

@@ -28,7 +28,8 @@ extern "C" __global__ void awaiting(Signal* signal, std::byte* from, std::byte* 
   if (await(worker, context, signal, 1, 1)) copy_row(worker, from, to, size);
 }
 
-extern "C" __global__ void awaiting_peers(PerRank<Signal>* signals, std::byte* from, std::byte* to, int size) {
+extern "C" __global__ void awaiting_peers(PerRank<Signal>* signals, std::byte* from, std::byte* to,
+                                          int size) {
   Worker worker(context.call, barriers);
   if (await_peers(worker, context, *signals)) copy_row(worker, from, to, size);
 }

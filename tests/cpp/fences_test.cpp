@@ -17,7 +17,8 @@ std::string all_ptx() {
 std::string kernel(const std::string& name) {
   const std::string ptx = all_ptx();
   const std::size_t begin = ptx.find(".entry " + name + "(");
-  return begin == std::string::npos ? "" : ptx.substr(begin, ptx.find(".entry ", begin + 1) - begin);
+  return begin == std::string::npos ? ""
+                                    : ptx.substr(begin, ptx.find(".entry ", begin + 1) - begin);
 }
 
 void expect_in_order(const std::string& name, std::initializer_list<const char*> instructions) {
@@ -34,8 +35,9 @@ constexpr auto kBulkLoad = "cp.async.bulk.shared::cluster.global";
 constexpr auto kBulkStore = "cp.async.bulk.global.shared::cta";
 
 TEST(Fences, BulkStoresAreCompleteAndReleasedAtSystemScopeBeforeASignal) {
-  expect_in_order("publishing", {kBulkStore, "cp.async.bulk.commit_group", "cp.async.bulk.wait_group 0",
-                                 "bar.warp.sync", "fence.release.sys", "st.relaxed.sys"});
+  expect_in_order("publishing",
+                  {kBulkStore, "cp.async.bulk.commit_group", "cp.async.bulk.wait_group 0",
+                   "bar.warp.sync", "fence.release.sys", "st.relaxed.sys"});
 }
 
 TEST(Fences, ASignalIsAcquiredAtSystemScopeAndPassedToTheAsyncProxyBeforeABulkLoad) {
@@ -50,9 +52,11 @@ TEST(Fences, APartThatIsNotLastHandsItsWritesToTheOneThatIs) {
 }
 
 TEST(Fences, TheStageIsFencedBetweenOrdinaryAccessesAndCopies) {
-  expect_in_order("sharing_the_stage", {"cp.async.bulk.wait_group.read", "st.shared",
-                                        "fence.proxy.async.shared::cta", "bar.warp.sync", kBulkLoad});
-  expect_in_order("folding", {"mbarrier.try_wait", "ld.shared.v4", "fence.proxy.async.shared::cta"});
+  expect_in_order("sharing_the_stage",
+                  {"cp.async.bulk.wait_group.read", "st.shared", "fence.proxy.async.shared::cta",
+                   "bar.warp.sync", kBulkLoad});
+  expect_in_order("folding",
+                  {"mbarrier.try_wait", "ld.shared.v4", "fence.proxy.async.shared::cta"});
 }
 
 TEST(Fences, NothingIsReadThroughTheCacheThatMissesPeersWrites) {

@@ -18,20 +18,23 @@ template <class Play>
 void expect_exact(int ranks, Play play) {
   std::vector<std::future<std::string>> outcomes;
   outcomes.reserve(ranks);
-  for (int rank = 0; rank < ranks; ++rank) outcomes.push_back(std::async(std::launch::async, play, rank));
+  for (int rank = 0; rank < ranks; ++rank)
+    outcomes.push_back(std::async(std::launch::async, play, rank));
   for (auto& outcome : outcomes) EXPECT_EQ(outcome.get(), "");
 }
 
 void expect_exact(const Scenario& scenario, std::vector<Group> groups) {
-  expect_exact(static_cast<int>(groups.size()), [&](int rank) { return scenario.play(groups[rank]); });
+  expect_exact(static_cast<int>(groups.size()),
+               [&](int rank) { return scenario.play(groups[rank]); });
 }
 
 TEST(Group, SequencesOfCallsAreExactOnBothPaths) {
   for (unsigned seed = 0; seed < 12; ++seed) {
     const int ranks = 2 + static_cast<int>(seed % 3);
     const std::int64_t window_bytes = seed % 2 == 0 ? kMinWindowBytes : 4 << 20;
-    expect_exact(Scenario(seed, {.ranks = ranks, .steps = 25, .most_tokens = 200, .most_width = 300}),
-                 Group::local(ranks, {.timeout = kTimeout, .window_bytes = window_bytes}));
+    expect_exact(
+        Scenario(seed, {.ranks = ranks, .steps = 25, .most_tokens = 200, .most_width = 300}),
+        Group::local(ranks, {.timeout = kTimeout, .window_bytes = window_bytes}));
   }
 }
 
@@ -51,8 +54,9 @@ TEST(Group, CallNumbersMayPassAnyPowerOfTwo) {
   for (const int bits : {31, 32, 44}) {
     Overrides overrides;
     overrides.calls_made = (std::uint64_t{1} << bits) - 100;
-    expect_exact(Scenario(bits, {.ranks = 2, .steps = 130, .most_tokens = 60, .most_width = 32}),
-                 Group::local(2, {.timeout = kTimeout, .window_bytes = 1 << 20, .overrides = &overrides}));
+    expect_exact(
+        Scenario(bits, {.ranks = 2, .steps = 130, .most_tokens = 60, .most_width = 32}),
+        Group::local(2, {.timeout = kTimeout, .window_bytes = 1 << 20, .overrides = &overrides}));
   }
 }
 
@@ -69,16 +73,19 @@ TEST(Group, TheFirstCallIsExactOnDirtyMemoryWhenARankIsLate) {
 
   for (unsigned round = 0; round < 20; ++round) {
     for (Memory& window : memory) window.bytes.fill(std::byte{0xFF});
-    const Scenario scenario(round, {.ranks = kRanks, .steps = 2, .most_tokens = 40, .most_width = 32});
+    const Scenario scenario(round,
+                            {.ranks = kRanks, .steps = 2, .most_tokens = 40, .most_width = 32});
     expect_exact(kRanks, [&](int rank) {
       const auto all_gather = [&](std::span<const std::byte> mine, std::span<std::byte> all) {
         offered.at(rank) = mine;
         barrier.arrive_and_wait();
-        for (const auto& theirs : offered) all = {std::ranges::copy(theirs, all.begin()).out, all.end()};
+        for (const auto& theirs : offered)
+          all = {std::ranges::copy(theirs, all.begin()).out, all.end()};
         barrier.arrive_and_wait();
         if (rank == 1) std::this_thread::sleep_for(std::chrono::milliseconds(5));
       };
-      Group group({rank, kRanks, all_gather}, windows, {.timeout = kTimeout, .window_bytes = kWindowBytes});
+      Group group({rank, kRanks, all_gather}, windows,
+                  {.timeout = kTimeout, .window_bytes = kWindowBytes});
       return scenario.play(group);
     });
   }
@@ -98,8 +105,10 @@ TEST(Group, WrongPointersAreRefusedAndTheGroupGoesOn) {
   float sum = 0;
   const RowFormat format{DType::kFloat32, 4};
   EXPECT_THROW(group.combine(plan, {{format, nullptr, &sum}}, nullptr), std::invalid_argument);
-  EXPECT_THROW(group.combine(plan, {{format, rows.data(), &rows[1]}}, nullptr), std::invalid_argument);
-  EXPECT_THROW(group.combine(plan, {{{DType::kFloat32, 3}, rows.data(), &sum}}, nullptr), std::invalid_argument);
+  EXPECT_THROW(group.combine(plan, {{format, rows.data(), &rows[1]}}, nullptr),
+               std::invalid_argument);
+  EXPECT_THROW(group.combine(plan, {{{DType::kFloat32, 3}, rows.data(), &sum}}, nullptr),
+               std::invalid_argument);
   group.combine(plan, {{format, rows.data(), &sum}}, nullptr);
   EXPECT_EQ(sum, 3);
 }

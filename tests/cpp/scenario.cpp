@@ -22,19 +22,23 @@ bool has_bit(std::uint32_t bits, int rank) { return (bits >> rank % 32 & 1) != 0
 Scenario::Scenario(unsigned seed, const ScenarioSize& size) {
   std::mt19937 random(seed);
   const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
-  const auto some_ranks = [&] { return std::array<std::uint32_t, 3>{0, ~0U, static_cast<std::uint32_t>(random())}.at(below(3)); };
+  const auto some_ranks = [&] {
+    return std::array<std::uint32_t, 3>{0, ~0U, static_cast<std::uint32_t>(random())}.at(below(3));
+  };
   for (int step = 0; step < size.steps; ++step) {
     const int known = static_cast<int>(routings_.size());
     const int routing = below(2) == 0 ? known : below(known + 1);
-    steps_.push_back({routing, 1 + below(size.most_width), below(4) > 0, below(2) == 0, below(4) == 0,
-                      below(4) == 0, some_ranks(), some_ranks(), some_ranks()});
+    steps_.push_back({routing, 1 + below(size.most_width), below(4) > 0, below(2) == 0,
+                      below(4) == 0, below(4) == 0, some_ranks(), some_ranks(), some_ranks()});
     if (routing < known) continue;
 
-    Routed& routed = routings_.emplace_back(Routed{1 + below(4), size.ranks * (1 + below(2)), 1 + below(3), {}, {}, {}});
+    Routed& routed = routings_.emplace_back(
+        Routed{1 + below(4), size.ranks * (1 + below(2)), 1 + below(3), {}, {}, {}});
     const bool all_small = below(3) == 0;
     for (int rank = 0; rank < size.ranks; ++rank) {
       const int most = all_small || below(3) == 0 ? 3 : size.most_tokens;
-      auto& ids = routed.ids.emplace_back(routed.num_tokens.emplace_back(below(most)) * routed.top_k);
+      auto& ids =
+          routed.ids.emplace_back(routed.num_tokens.emplace_back(below(most)) * routed.top_k);
       for (std::int32_t& id : ids) id = below(routed.num_experts + 1) - 1;
     }
     routed.sources.resize(size.ranks);
@@ -52,17 +56,20 @@ Scenario::Scenario(unsigned seed, const ScenarioSize& size) {
 
 class Scenario::Player {
  public:
-  Player(const Scenario& scenario, Group& group) : scenario_(scenario), group_(group), rank_(group.rank()) {}
+  Player(const Scenario& scenario, Group& group)
+      : scenario_(scenario), group_(group), rank_(group.rank()) {}
 
   std::string play(int index) {
     const Step& step = scenario_.steps_[index];
     const Routed& routed = scenario_.routings_[step.routing];
     std::vector<float> x(std::size_t{1} * routed.num_tokens[rank_] * step.width);
-    for (int i = 0; i < std::ssize(x); ++i) x[i] = value_of(index, rank_, i / step.width, i % step.width);
+    for (int i = 0; i < std::ssize(x); ++i)
+      x[i] = value_of(index, rank_, i / step.width, i % step.width);
     std::vector<float> expected;
     for (const Source& source : routed.sources[rank_]) {
       for (int column = 0; column < step.width; ++column) {
-        expected.push_back(source.owner < 0 ? 0 : value_of(index, source.owner, source.token, column));
+        expected.push_back(source.owner < 0 ? 0
+                                            : value_of(index, source.owner, source.token, column));
       }
     }
     if (dispatch(step, x, expected.size()) != expected) return "dispatch";
@@ -80,19 +87,24 @@ class Scenario::Player {
       }
     }
     if (combine(step, expected, weights, sums.size()) != sums) return "combine";
-    if (step.differentiates && weight_gradients(step, expected, weights, x.size()) != dots) return "backward";
+    if (step.differentiates && weight_gradients(step, expected, weights, x.size()) != dots)
+      return "backward";
     return "";
   }
 
  private:
-  static RowFormat format_of(const Step& step) { return {DType::kFloat32, std::int64_t{4} * step.width}; }
+  static RowFormat format_of(const Step& step) {
+    return {DType::kFloat32, std::int64_t{4} * step.width};
+  }
 
   /// Makes a call on a copy of `input`, and spoils the copy as soon as the call lets go of it.
   template <class Call>
   std::vector<float> move(const Step& step, std::vector<float> input, std::size_t size, Call call) {
     std::vector<float> output(size, -1000);
     const bool lends = has_bit(step.lends, rank_) && !input.empty();
-    if (lends) group_.register_memory(std::vector<void*>(group_.num_ranks(), input.data()), std::ssize(input) * 4);
+    if (lends)
+      group_.register_memory(std::vector<void*>(group_.num_ranks(), input.data()),
+                             std::ssize(input) * 4);
     call(Payload{format_of(step), input.data(), output.data()});
     group_.receive(nullptr);
     if (lends) group_.unregister_memory(input.data());
@@ -104,14 +116,17 @@ class Scenario::Player {
     const Routed& routed = scenario_.routings_[step.routing];
     return move(step, x, size, [&](const Payload& payload) {
       const Dispatch call{.payloads = {&payload, 1}, .defer = has_bit(step.defers, rank_)};
-      if (plans_.contains(step.routing)) return group_.dispatch(plans_.at(step.routing), call, nullptr);
+      if (plans_.contains(step.routing))
+        return group_.dispatch(plans_.at(step.routing), call, nullptr);
 
-      const Routing routing{RoutingKind::kInt32Ids, routed.ids[rank_].data(), routed.num_tokens[rank_],
-                            routed.top_k, routed.num_experts};
+      const Routing routing{RoutingKind::kInt32Ids, routed.ids[rank_].data(),
+                            routed.num_tokens[rank_], routed.top_k, routed.num_experts};
       PlanOptions options{.pad_multiple = routed.pad_multiple};
-      void* storage = storages_.emplace_back(group_.plan_bytes(routing, options), std::byte{0xFF}).data();
+      void* storage =
+          storages_.emplace_back(group_.plan_bytes(routing, options), std::byte{0xFF}).data();
       if (has_bit(step.waits, rank_)) {
-        plans_.emplace(step.routing, group_.plan(routing, options, storage, nullptr, {call.payloads}));
+        plans_.emplace(step.routing,
+                       group_.plan(routing, options, storage, nullptr, {call.payloads}));
         return group_.dispatch(plans_.at(step.routing), call, nullptr);
       }
       options.capacity = std::ssize(routed.sources[rank_]);
@@ -135,7 +150,8 @@ class Scenario::Player {
                                       const std::vector<float>& weights, std::size_t size) {
     std::vector<float> gradients(weights.size(), -1000);
     move(step, std::vector<float>(size, 1), rows.size(), [&](const Payload& payload) {
-      group_.combine_backward(plans_.at(step.routing), payload, rows.data(), {weights.data(), gradients.data()}, nullptr);
+      group_.combine_backward(plans_.at(step.routing), payload, rows.data(),
+                              {weights.data(), gradients.data()}, nullptr);
     });
     gradients.pop_back();
     return gradients;
@@ -154,7 +170,8 @@ std::string Scenario::play(Group& group) const {
   // It plays to the end, so that no peer is left waiting.
   for (int step = 0; step < std::ssize(steps_); ++step) {
     const std::string wrong = player.play(step);
-    if (first.empty() && !wrong.empty()) first = concat("step ", step, ": a wrong ", wrong, " on rank ", group.rank());
+    if (first.empty() && !wrong.empty())
+      first = concat("step ", step, ": a wrong ", wrong, " on rank ", group.rank());
   }
   return first;
 }

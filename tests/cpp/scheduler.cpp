@@ -77,7 +77,8 @@ class Worker : public cpu::Worker {
   [[nodiscard]] bool is_remote(const std::byte* address) const {
     for (int peer = 0; peer < call_->num_ranks; ++peer) {
       protocol::Window* window = call_->window->peers.at(peer);
-      const bool inside = address >= window->at(0) && address < window->at(call_->areas.window_bytes());
+      const bool inside =
+          address >= window->at(0) && address < window->at(call_->areas.window_bytes());
       if (inside) return peer != call_->rank;
     }
     return false;
@@ -86,7 +87,8 @@ class Worker : public cpu::Worker {
   /// Sends a move's stores to buffers, which land in `finish_moves`.
   template <class TermAt>
   auto delayed(TermAt term_at, int num_bytes, bool folds) {
-    return [this, term_at, num_bytes, folds, has_read = false, stored = static_cast<std::byte*>(nullptr)](int i) mutable {
+    return [this, term_at, num_bytes, folds, has_read = false,
+            stored = static_cast<std::byte*>(nullptr)](int i) mutable {
       Scheduler::current().yield();
       auto term = term_at(i);
       if (protocol::is_present(term) && term.to != nullptr) {
@@ -96,7 +98,8 @@ class Worker : public cpu::Worker {
           stores_->pop_back();
         }
         const bool reads = folds || !std::exchange(has_read, true);
-        const int crossings = (reads && is_remote(term.from) ? 1 : 0) + (is_remote(term.to) ? 1 : 0);
+        const int crossings =
+            (reads && is_remote(term.from) ? 1 : 0) + (is_remote(term.to) ? 1 : 0);
         Scheduler::current().count_crossing(std::int64_t{crossings} * num_bytes);
         stored = term.to;
         term.to = stores_->emplace_back(term.to, std::vector<std::byte>(num_bytes)).second.data();
@@ -123,7 +126,8 @@ class Backend : public cpu::Backend {
     for (protocol::Launch& launch : launches) {
       protocol::Call& call = launch.call;
       call.team_size = 1;
-      const bool has_teams = call.operation != protocol::Operation::kReject && (call.tries_direct || !call.plans);
+      const bool has_teams =
+          call.operation != protocol::Operation::kReject && (call.tries_direct || !call.plans);
       const int teams = has_teams ? call.num_teams = num_workers_ : 1;
       // As when another kernel holds all SMs but one.
       const bool one_at_a_time = scheduler.one_in(3);
@@ -151,7 +155,9 @@ Scheduler& Scheduler::current() { return *current_scheduler; }
 
 Overrides Scheduler::overrides() {
   Overrides overrides;
-  overrides.make_backend = [this](int /*rank*/) { return std::make_unique<Backend>(1 + random_() % 3); };
+  overrides.make_backend = [this](int /*rank*/) {
+    return std::make_unique<Backend>(1 + random_() % 3);
+  };
   return overrides;
 }
 
@@ -201,13 +207,15 @@ void Scheduler::unblock_all() {
 }
 
 Scheduler::Fibre* Scheduler::pick() {
-  const bool is_frozen = turns_before_freezing_ <= 0 &&
-                         std::ranges::any_of(fibres_, [&](const Fibre& f) { return f.rank != frozen_rank_; });
+  const bool is_frozen =
+      turns_before_freezing_ <= 0 &&
+      std::ranges::any_of(fibres_, [&](const Fibre& f) { return f.rank != frozen_rank_; });
   Fibre* chosen = nullptr;
   std::pair<std::uint64_t, std::uint32_t> earliest{UINT64_MAX, 0};
   for (Fibre& fibre : fibres_) {
     if (fibre.blocked || (is_frozen && fibre.rank == frozen_rank_)) continue;
-    const std::pair<std::uint64_t, std::uint32_t> order{std::max(fibre.stalled_until, turn_), random_()};
+    const std::pair<std::uint64_t, std::uint32_t> order{std::max(fibre.stalled_until, turn_),
+                                                        random_()};
     if (order >= earliest) continue;
     earliest = order;
     chosen = &fibre;

@@ -29,7 +29,8 @@ class Scheduler {
   /// Makes a local group run its workers here. Each rank has 1 to 3.
   [[nodiscard]] Overrides overrides();
   /// Runs `play` for every rank, and gives what each returned or threw.
-  std::vector<std::string> run(std::vector<Group>& groups, const std::function<std::string(Group&)>& play);
+  std::vector<std::string> run(std::vector<Group>& groups,
+                               const std::function<std::string(Group&)>& play);
   /// Freezes the rank after this many of its turns. It thaws when all others have finished.
   void freeze(int rank, int after_turns);
 

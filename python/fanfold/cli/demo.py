@@ -71,7 +71,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--topk", type=positive, help="default: 4")
 
 
-def _make_layer(routing: routing_module.Routing, tokens: int, hidden: int, device: torch.device) -> Layer:
+def _make_layer(
+    routing: routing_module.Routing, tokens: int, hidden: int, device: torch.device
+) -> Layer:
     generator = torch.Generator().manual_seed(0)
 
     def normal(*shape: int, scale: float = 1) -> torch.Tensor:
@@ -97,7 +99,9 @@ def _in_one_process(layer: Layer) -> dict[str, torch.Tensor]:
     return layer.results(y)
 
 
-def _through_fanfold(group: fanfold.Group, layer: Layer, num_experts: int) -> dict[str, torch.Tensor]:
+def _through_fanfold(
+    group: fanfold.Group, layer: Layer, num_experts: int
+) -> dict[str, torch.Tensor]:
     rows, plan = group.dispatch(layer.x, layer.ids, num_experts, _PAD_MULTIPLE)
     out = layer.experts(rows.split(plan.offsets.diff(prepend=plan.offsets.new_zeros(1)).tolist()))
     results = layer.results(group.combine(out, plan, layer.weights))
@@ -124,7 +128,10 @@ def main(options: argparse.Namespace) -> bool:
         expected = _in_one_process(layer.share(slice(None), slice(None), torch.float32))
 
         def shares(size: int) -> list[slice]:
-            return [slice(*ends) for ends in itertools.pairwise(size * r // count for r in range(count + 1))]
+            return [
+                slice(*ends)
+                for ends in itertools.pairwise(size * r // count for r in range(count + 1))
+            ]
 
         tokens, experts = shares(total), shares(routing.num_experts)
 

@@ -57,7 +57,9 @@ class Ranks:
         """The values of all ranks."""
         return list(per_rank)
 
-    def all_to_all(self, sent: Sequence[torch.Tensor], splits: list[list[int]]) -> list[torch.Tensor]:
+    def all_to_all(
+        self, sent: Sequence[torch.Tensor], splits: list[list[int]]
+    ) -> list[torch.Tensor]:
         """`splits[a][b]` rows go from rank a to rank b."""
         pieces = [array.split(sizes) for array, sizes in zip(sent, splits, strict=True)]
         return [torch.cat(received) for received in zip(*pieces, strict=True)]
@@ -87,12 +89,16 @@ class TorchrunRanks(Ranks):
         dist.all_gather_object(gathered, per_rank[0])
         return gathered
 
-    def all_to_all(self, sent: Sequence[torch.Tensor], splits: list[list[int]]) -> list[torch.Tensor]:
+    def all_to_all(
+        self, sent: Sequence[torch.Tensor], splits: list[list[int]]
+    ) -> list[torch.Tensor]:
         rank = dist.get_rank()
         sizes = [row[rank] for row in splits]
         received = sent[0].new_empty((sum(sizes), *sent[0].shape[1:]))
         # As bytes, since gloo lacks the narrow float types.
-        dist.all_to_all_single(received.view(torch.uint8), sent[0].view(torch.uint8), sizes, splits[rank])
+        dist.all_to_all_single(
+            received.view(torch.uint8), sent[0].view(torch.uint8), sizes, splits[rank]
+        )
         return [received]
 
 

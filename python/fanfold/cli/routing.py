@@ -23,7 +23,9 @@ class Recording:
     def top_k(self) -> int:
         return self.ids.shape[1]
 
-    def take(self, first: int, count: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    def take(
+        self, first: int, count: int, device: torch.device
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """The ids and weights of `count` tokens. The recording repeats as often as needed."""
         index = torch.arange(first, first + count) % len(self.ids)
         return self.ids[index].to(device), self.weights[index].to(device)
@@ -40,9 +42,13 @@ class Loads:
     def num_experts(self) -> int:
         return len(self.loads)
 
-    def take(self, first: int, count: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    def take(
+        self, first: int, count: int, device: torch.device
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         if self.top_k > self.loads.count_nonzero():
-            raise ValueError(f"top-{self.top_k} needs more than {self.loads.count_nonzero()} experts")
+            raise ValueError(
+                f"top-{self.top_k} needs more than {self.loads.count_nonzero()} experts"
+            )
         generator = torch.Generator(device).manual_seed(first)
         shares = self.loads.to(device, torch.float32).expand(count, -1)
         ids = torch.multinomial(shares, self.top_k, generator=generator)

@@ -36,11 +36,20 @@ class _Burst:
         # Enough elements to go round the ring, and few enough to check quickly.
         budget = (1 << 21 if device.type == "cuda" else 1 << 16) // most_tokens // top_k
         hidden = chance.choice([h for h in (1, 8, 72, 515, 2048, 7168) if h <= budget])
-        counts = [chance.choice([0, most_tokens, chance.randint(1, most_tokens)]) for _ in range(num_ranks)]
-        self.description = f"tokens {counts}, hidden {hidden}, top-{top_k}, {self._experts} experts, {self._dtype}"
+        counts = [
+            chance.choice([0, most_tokens, chance.randint(1, most_tokens)])
+            for _ in range(num_ranks)
+        ]
+        self.description = (
+            f"tokens {counts}, hidden {hidden}, top-{top_k}, {self._experts} experts, {self._dtype}"
+        )
 
         def draw(low: int, high: int, width: int) -> tuple[torch.Tensor, ...]:
-            return torch.randint(low, high, (sum(counts), width), generator=generator).to(device).split(counts)
+            return (
+                torch.randint(low, high, (sum(counts), width), generator=generator)
+                .to(device)
+                .split(counts)
+            )
 
         self._ids, self._weights = draw(-1, self._experts, top_k), draw(1, 3, top_k)
         self._codes = draw(0, 7 * length, hidden)
@@ -54,7 +63,11 @@ class _Burst:
     def count_wrong(self, group: fanfold.Group) -> int:
         rank = group.rank
         shared, own = random.Random(self.seed), random.Random(f"{self.seed} {rank}")
-        ids, weights, xs = self._ids[rank], self._weights[rank].float(), self._values(self._codes[rank])
+        ids, weights, xs = (
+            self._ids[rank],
+            self._weights[rank].float(),
+            self._values(self._codes[rank]),
+        )
         all_rows, ys, plan = [], [], None
         for x in xs:
             _maybe_delay(own, group.device)
@@ -71,7 +84,9 @@ class _Burst:
         sources = self._traffic.sources(rank)
         expected_rows = self._values(torch.cat(self._codes)[sources]) * (sources >= 0)[:, None]
         expected_ys = xs * (weights * (ids >= 0)).sum(1, keepdim=True)
-        return int((torch.stack(all_rows) != expected_rows).sum() + (torch.stack(ys) != expected_ys).sum())
+        return int(
+            (torch.stack(all_rows) != expected_rows).sum() + (torch.stack(ys) != expected_ys).sum()
+        )
 
 
 def _maybe_delay(chance: random.Random, device: torch.device) -> None:
@@ -91,7 +106,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _describe_rank(group: fanfold.Group) -> str:
-    name = torch.cuda.get_device_name(group.device) if group.device.type == "cuda" else platform.machine()
+    name = (
+        torch.cuda.get_device_name(group.device)
+        if group.device.type == "cuda"
+        else platform.machine()
+    )
     return f"{socket.gethostname()}, {group.device} ({name}), sms={group.sms}"
 
 
@@ -113,14 +132,18 @@ def _memory(device: torch.device) -> str:
 def _soak(options: argparse.Namespace, ranks: Ranks, count: int) -> bool:
     say = ranks.say
     # The small window sends the same batches round its ring many times.
-    families = [ranks.make_groups(count, timeout=_TIMEOUT, window_bytes=size) for size in (64 * _MIB, _MIB)]
+    families = [
+        ranks.make_groups(count, timeout=_TIMEOUT, window_bytes=size) for size in (64 * _MIB, _MIB)
+    ]
     for rank, text in enumerate(ranks.gather([_describe_rank(group) for group in families[0]])):
         say(f"rank {rank}: {text}")
     reached = all(ranks.gather(ranks.run(families[0], _reaches_everyone)))
     say(f"set-up: {'every rank reaches every other' if reached else 'WRONG DATA between ranks'}")
 
     start, done, wrong, warm = time.monotonic(), 0, 0, ""
-    with tqdm(total=options.round_trips, unit=" round trips", disable=None if ranks.leads else True) as progress:
+    with tqdm(
+        total=options.round_trips, unit=" round trips", disable=None if ranks.leads else True
+    ) as progress:
         while done < options.round_trips and not wrong:
             length = min(_BURST, options.round_trips - done)
             burst = _Burst(options.seed + done, count, length, ranks.device)
@@ -129,7 +152,10 @@ def _soak(options: argparse.Namespace, ranks: Ranks, count: int) -> bool:
             done, wrong = done + length, sum(counts)
             progress.update(length)
             if wrong:
-                say(f"wrong elements on each rank: {counts}, with --seed {burst.seed}: {burst.description}")
+                say(
+                    f"wrong elements on each rank: {counts}, "
+                    f"with --seed {burst.seed}: {burst.description}"
+                )
             del burst
             if not warm and done >= options.round_trips / 5:
                 warm = _memory(ranks.device)
@@ -144,7 +170,8 @@ def main(options: argparse.Namespace) -> bool:
     with ranks_module.start(options) as ranks:
         say = ranks.say
         say(
-            f"fanfold {fanfold.__version__}, PyTorch {torch.__version__} (CUDA {torch.version.cuda}), "
+            f"fanfold {fanfold.__version__}, PyTorch {torch.__version__} "
+            f"(CUDA {torch.version.cuda}), "
             f"Python {platform.python_version()}, {platform.platform()}"
         )
         try:

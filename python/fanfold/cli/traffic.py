@@ -17,7 +17,9 @@ class Rows:
 
 
 class Traffic:
-    def __init__(self, ids: Sequence[torch.Tensor], num_experts: int, pad_multiple: int = PAD_MULTIPLE) -> None:
+    def __init__(
+        self, ids: Sequence[torch.Tensor], num_experts: int, pad_multiple: int = PAD_MULTIPLE
+    ) -> None:
         """`ids` has each rank's [tokens, top-k]."""
         choices = torch.cat(list(ids))
         self.num_ranks, device = len(ids), choices.device
@@ -35,7 +37,9 @@ class Traffic:
         self.loads = expert.bincount(minlength=num_experts)
         padded = (self.loads + -self.loads % pad_multiple).view(self.num_ranks, each)
         first_rows = (padded.cumsum(1) - padded).flatten()
-        within = torch.arange(len(expert), device=device) - (self.loads.cumsum(0) - self.loads)[expert]
+        within = (
+            torch.arange(len(expert), device=device) - (self.loads.cumsum(0) - self.loads)[expert]
+        )
         self.row = first_rows[expert] + within
         self.num_rows: list[int] = padded.sum(1).tolist()
 
@@ -56,7 +60,11 @@ class Traffic:
         rows, tokens = self.count(self.server), self.num_tokens
         if call in ("combine", "weighted"):
             in_place = self.count(servers[sizes == 1]) * registered
-            return Rows(rows - in_place + self.count(owners), self.count(servers) - in_place + tokens)
+            return Rows(
+                rows - in_place + self.count(owners), self.count(servers) - in_place + tokens
+            )
         filled = tokens * (not registered)
         forward_rows = rows * (call == "backward")
-        return Rows(filled + self.count(servers) + forward_rows, filled + torch.tensor(self.num_rows))
+        return Rows(
+            filled + self.count(servers) + forward_rows, filled + torch.tensor(self.num_rows)
+        )

@@ -17,8 +17,8 @@ from fanfold.cli.bench import report, shapes, timing, workload
 from fanfold.cli.bench.baseline import Baseline
 from fanfold.cli.bench.limits import Limits
 from fanfold.cli.bench.shapes import Shape
-from fanfold.cli.traffic import Traffic
 from fanfold.cli.ranks import Ranks, positive
+from fanfold.cli.traffic import Traffic
 
 _SIZES = ("tokens", "hidden", "experts", "topk")
 #: Calls that move less than this per rank are repeated often, to hide the launch of their graph.
@@ -68,15 +68,21 @@ def _chosen_shapes(options: argparse.Namespace, ranks: Ranks) -> Iterator[Shape]
 class _Run:
     """One shape on one group."""
 
-    def __init__(self, options: argparse.Namespace, ranks: Ranks, shape: Shape, sms: int | None) -> None:
+    def __init__(
+        self, options: argparse.Namespace, ranks: Ranks, shape: Shape, sms: int | None
+    ) -> None:
         self._options, self._ranks = options, ranks
-        routing: routing_module.Routing = routing_module.Loads(torch.ones(shape.experts), shape.topk)
+        routing: routing_module.Routing = routing_module.Loads(
+            torch.ones(shape.experts), shape.topk
+        )
         # Among shapes that include the recorded one, the file is for that one alone.
         if shape.name == shapes.RECORDED or shapes.RECORDED not in (options.shape or []):
             routing = routing_module.choose(options, shape.experts, shape.topk)
         self._shape = dataclasses.replace(shape, experts=routing.num_experts, topk=routing.top_k)
         if routing.num_experts % shape.ranks:
-            raise ValueError(f"{routing.num_experts} experts do not divide among {shape.ranks} ranks")
+            raise ValueError(
+                f"{routing.num_experts} experts do not divide among {shape.ranks} ranks"
+            )
         self._groups = ranks.make_groups(shape.ranks, sms=sms, timeout=_TIMEOUT)
         choices = {
             group.rank: routing.take(group.rank * shape.tokens, shape.tokens, ranks.device)
@@ -87,7 +93,9 @@ class _Run:
         tokens = workload.make_tokens(shape.hidden, options.dtype, ranks.device)
 
         def prepare(group: fanfold.Group) -> workload.Workload:
-            return workload.Workload(group, tokens, choices[group.rank], self.traffic, options.registered)
+            return workload.Workload(
+                group, tokens, choices[group.rank], self.traffic, options.registered
+            )
 
         self._work = dict(zip(choices, ranks.run(self._groups, prepare), strict=True))
 

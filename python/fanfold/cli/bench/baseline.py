@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from fanfold.cli.traffic import Traffic
 from fanfold.cli.ranks import Ranks
+from fanfold.cli.traffic import Traffic
 
 
 class Baseline:
@@ -15,10 +15,14 @@ class Baseline:
         self._ranks = ranks
         self._num_tokens = int(traffic.num_tokens[0])
         count = traffic.num_ranks
-        pairs = (traffic.owner * count + traffic.server).bincount(minlength=count**2).view(count, -1)
+        pairs = (
+            (traffic.owner * count + traffic.server).bincount(minlength=count**2).view(count, -1)
+        )
         self._splits, self._splits_back = pairs.tolist(), pairs.T.tolist()
         self._sent = [traffic.token[traffic.owner == rank] % self._num_tokens for rank in mine]
-        self._arrival = [traffic.owner[traffic.server == rank].argsort(stable=True) for rank in mine]
+        self._arrival = [
+            traffic.owner[traffic.server == rank].argsort(stable=True) for rank in mine
+        ]
         self._by_expert = [order.argsort() for order in self._arrival]
         self._bags = [
             (order, torch.searchsorted(tokens, torch.arange(self._num_tokens, device=order.device)))

@@ -6,8 +6,8 @@ import torch
 
 from fanfold import _core
 from fanfold.cli.bench.timing import time_action
-from fanfold.cli.traffic import Rows
 from fanfold.cli.ranks import Ranks
+from fanfold.cli.traffic import Rows
 
 #: An SM spends this much on reading a byte, for each unit that it spends on writing one.
 _READ_COST = 0.25

@@ -52,7 +52,9 @@ def check_plotting() -> None:
         raise ValueError("--plot needs matplotlib: pip install 'fanfold[plot]'")
 
 
-def plot(path: pathlib.Path, title: str, figures: list[Figure], loads: dict[str, list[int]]) -> None:
+def plot(
+    path: pathlib.Path, title: str, figures: list[Figure], loads: dict[str, list[int]]
+) -> None:
     from matplotlib.figure import Figure as Canvas
 
     canvas = Canvas(figsize=(11, 1.8 + 0.28 * max(len(figures), 8)), layout="constrained")

@@ -82,7 +82,9 @@ class Workload:
         sources = self._traffic.sources(self._group.rank).fmod(_DISTINCT_TOKENS)
         for array, tokens in zip(arrays, self._tokens, strict=True):
             with_padding = torch.cat([tokens, torch.zeros_like(tokens[:1])])
-            for rows, index in zip(array.split(_CHECKED_ROWS), sources.split(_CHECKED_ROWS), strict=True):
+            for rows, index in zip(
+                array.split(_CHECKED_ROWS), sources.split(_CHECKED_ROWS), strict=True
+            ):
                 self._require(torch.equal(rows, with_padding[index]), "dispatch")
 
     def _check_sums(self, y: torch.Tensor, weights: torch.Tensor) -> None:

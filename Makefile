@@ -1,0 +1,61 @@
+# Megatron-Core, which some tests drive, needs Python 3.12. fanfold itself runs on 3.10.
+PYTHON ?= $(shell for python in python3.12 python3.13 python3; do \
+            $$python -c '' 2>/dev/null && echo $$python && break; done)
+SOURCES := $(shell find CMakeLists.txt include src python/CMakeLists.txt python/module.cpp -type f)
+CXX_FILES = $(shell git ls-files '*.cpp' '*.hpp' '*.cu' '*.cuh')
+# .venv is for this machine alone. `pip install .` builds for every GPU.
+TARGET = $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),CMAKE_CUDA_ARCHITECTURES=native,FANFOLD_CUDA=OFF)
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+PIP := .venv/bin/python -m pip install --quiet
+
+.PHONY: demo test test-cpp test-python sanitize lint format clean
+
+demo: .venv/installed
+	.venv/bin/fanfold demo
+
+test: test-cpp test-python
+
+test-cpp: .venv/build-group
+	$(call ctest,default)
+
+test-python: .venv/installed .venv/test-group
+	.venv/bin/python -m pytest
+
+sanitize: .venv/build-group
+	$(call ctest,thread)
+	$(call ctest,address)
+
+lint: .venv/installed .venv/test-group .venv/lint-group
+	.venv/bin/clang-format --dry-run --Werror $(CXX_FILES)
+	.venv/bin/ruff format --check
+	.venv/bin/ruff check
+	.venv/bin/mypy
+	.venv/bin/cmake --preset default -B build/lint -DFANFOLD_PYTHON=ON \
+	  -Dnanobind_DIR=$$(.venv/bin/python -m nanobind --cmake_dir)
+	.venv/bin/run-clang-tidy.py -quiet -p build/lint '^$(CURDIR)/(src|tests|benchmarks|python)/.*\.cpp$$'
+
+format: .venv/lint-group
+	.venv/bin/clang-format -i $(CXX_FILES)
+	.venv/bin/ruff format
+
+clean:
+	rm -rf .venv build
+
+define ctest
+	.venv/bin/cmake --preset $(1)
+	.venv/bin/cmake --build build/$(1)
+	.venv/bin/ctest --test-dir build/$(1) --output-on-failure --parallel
+endef
+
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv
+	$(PIP) 'pip>=25.1'
+
+.venv/%-group: pyproject.toml | .venv/pyvenv.cfg
+	$(PIP) --group $*
+	touch $@
+
+.venv/installed: .venv/build-group $(SOURCES)
+	$(PIP) --no-build-isolation --editable . -C cmake.define.$(TARGET)
+	$(PIP) --no-build-isolation --editable compat
+	touch $@
