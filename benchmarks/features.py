@@ -12,7 +12,7 @@ from fanfold.cli.bench.timing import time_call
 from fanfold.cli.traffic import PAD_MULTIPLE
 
 
-def compare(shape: Shape, sms: int) -> None:
+def compare(shape: Shape, sms: int, repeats: int) -> None:
     groups, inputs = prepare(shape, sms)
     placement = fanfold.balance(torch.ones(shape.experts), shape.ranks, spare_slots=shape.ranks)
     one = torch.ones((), device="cuda")
@@ -61,7 +61,7 @@ def compare(shape: Shape, sms: int) -> None:
             for name in options:
                 ranks_calls = [each[operation][name] for each in calls]
                 times[name] = time_call(
-                    RANKS, groups, lambda g, c=ranks_calls: c[g.rank](), 4, True
+                    RANKS, groups, lambda g, c=ranks_calls: c[g.rank](), repeats, True
                 )
                 print(
                     f"{shape.tokens:5} tokens  {operation:12}{name:24}{times[name]:8.1f} µs"
@@ -70,5 +70,5 @@ def compare(shape: Shape, sms: int) -> None:
 
 
 if __name__ == "__main__":
-    compare(SHAPES["deepseek"], sms=2)
-    compare(dataclasses.replace(SHAPES["deepseek"], tokens=24, hidden=2880), sms=16)
+    compare(SHAPES["deepseek"], sms=2, repeats=4)
+    compare(dataclasses.replace(SHAPES["deepseek"], tokens=24, hidden=2880), sms=16, repeats=20)

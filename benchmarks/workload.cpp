@@ -170,6 +170,9 @@ void Session::make(const std::string& call, int rank) {
   const Plan& plan = plans_[rank].value();
   if (call == "dispatch") {
     group.dispatch(plan, {tokens}, stream);
+  } else if (call == "quantised") {
+    group.dispatch(plan, {tokens, {}, {Quantisation::kBlockFp8, arrays.row_gradients.get()}},
+                   stream);
   } else if (call == "combine" || call == "weighted" || call == "round-trip") {
     group.combine(
         plan, {{format, arrays.rows.get(), arrays.y.get()}, call == "weighted" ? weights : nullptr},

@@ -137,7 +137,7 @@ void call_on_stream(const Member& member, Address stream) {
 
 template <class T>
 nb::handle bind_error(nb::module_& module, const char* name, nb::handle base, const char* doc) {
-  const nb::exception<T> type(module, name, base);
+  nb::exception<T> type(module, name, base);
   type.attr("__module__") = "fanfold";
   type.attr("__doc__") = doc;
   return type;
@@ -239,7 +239,7 @@ void bind_planning(nb::class_<Member>& member) {
     const Planning planning = to_planning(tuple);
     const std::vector<Payload> payloads = to_payloads(tuples);
     const Dispatch dispatch{payloads, to_values(from, to), to_quantise(quantise), defer};
-    Stream stream = pointer<CUstream_st>(handle);
+    auto* stream = pointer<CUstream_st>(handle);
     std::optional<Plan> plan;
     self.call([&](Group& group) {
       const auto& [routing, options, storage] = planning;

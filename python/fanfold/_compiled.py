@@ -179,7 +179,7 @@ fan_out_op.register_autograd(_fan_out_backward, setup_context=_save_fan_out)
 fold_op.register_autograd(_fold_backward, setup_context=_save_fold)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _storage_bytes(num_ranks: int, window_bytes: int, slots: int, *sizes: int) -> int:
     return _core.most_plan_bytes((*sizes, 1, 0, False, slots, 0), num_ranks, window_bytes)
 
@@ -194,7 +194,7 @@ class Compiled:
         if spec.capacity is None:
             raise ValueError("compiled code needs a plan with a capacity")
         fields = [*spec[:6], spec.capacity, int(spec.drops), spec.num_slots, spec.fingerprint]
-        return [self._number, self._num_ranks, *fields], plan._storage, plan._table  # type: ignore[list-item]
+        return [self._number, self._num_ranks, *fields], plan._storage, plan._table
 
     def plan(
         self,

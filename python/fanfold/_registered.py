@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Sequence
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from fanfold import _arguments, _core
 from fanfold._endpoint import Endpoint
@@ -56,9 +57,10 @@ class SharedTensors:
         addresses = [table[self._peers.rank] for table in self._peers.gather(memory.addresses)]
         self._endpoint.core.register_memory(addresses, num_bytes)
         # A storage of its own over the same bytes, whose end shows that the user is done with them.
-        storage = torch.from_dlpack(memory.mine).untyped_storage()
+        storage = from_dlpack(memory.mine).untyped_storage()
         self._held.append((memory, weakref.ref(storage)))
-        return torch.empty(0, dtype=dtype, device=memory.mine.device).set_(storage, 0, sizes)
+        elements = torch.empty(0, dtype=dtype, device=memory.mine.device).set_(storage)
+        return elements[: num_bytes // dtype.itemsize].view(sizes).detach()
 
     def _release_dropped(self) -> None:
         in_use = self._peers.gather([storage() is not None for _, storage in self._held])

@@ -124,10 +124,10 @@ class Backend final : public protocol::Backend {
   }
 
   void enter_threads() override {
-    if (site_->meeting()) site_->meeting()->enter_threads();
+    if (auto& meeting = site_->meeting()) meeting->enter_threads();
   }
   void leave_thread() override {
-    if (site_->meeting()) site_->meeting()->leave_thread(seat_);
+    if (auto& meeting = site_->meeting()) meeting->leave_thread(seat_);
   }
 
  private:

@@ -11,7 +11,7 @@ constexpr std::chrono::milliseconds kPollInterval{20};
 
 void stage(const protocol::Launch& launch, protocol::Launch* to, cudaStream_t stream) {
   constexpr int kThreads = 128;
-  std::array<void*, 2> arguments{const_cast<protocol::Launch*>(&launch), &to};
+  std::array<void*, 2> arguments{const_cast<protocol::Launch*>(&launch), static_cast<void*>(&to)};
   check(cudaLaunchKernel(staging_kernel(), dim3(1), dim3(kThreads), arguments.data(), 0, stream),
         "launch a kernel");
 }

@@ -56,7 +56,7 @@ FANFOLD_WORK void deal_cells(Dealer& dealer, const Batches& batches, Take take) 
   if (rows == 0 || batches.row_bytes == 0) return;
   // A server finds nothing to do in many of its owners' tokens.
   const unsigned wanted = batches.count > 1 ? dealer.hands() * 3 / 2 : dealer.hands();
-  const unsigned grains = ceil_div<unsigned>(batches.row_bytes, kGrainBytes);
+  const auto grains = ceil_div<unsigned>(batches.row_bytes, kGrainBytes);
   const unsigned piece_grains = ceil_div(grains, most(wanted / rows, 1U));
   const unsigned pieces = ceil_div(grains, piece_grains);
   const unsigned together = kMaxSparseRun / static_cast<unsigned>(batches.terms_per_token);

@@ -78,12 +78,13 @@ FANFOLD_WORK void lay_out_all_servers(W& worker, const Context& context) {
   const PlanView& plan = call.plan;
   if (worker.index_in_team() == call.team_size - 1) summarise(worker, context, true);
   for (int server = worker.index_in_team(); server < call.num_ranks; server += call.team_size) {
-    std::int32_t* first_rows = plan.first_rows + server * plan.local_segments;
+    const int first_segment = server * plan.local_segments;
+    std::int32_t* first_rows = plan.first_rows + first_segment;
     if (context.masked[server]) {
       for (int i = worker.lane(); i < plan.local_segments; i += W::kLanes) first_rows[i] = 0;
       continue;
     }
-    const std::int32_t* counts = mail_from(context, 0).counts + server * plan.local_segments;
+    const std::int32_t* counts = mail_from(context, 0).counts + first_segment;
     const std::ptrdiff_t pitch = mail_from(context, 1).counts - mail_from(context, 0).counts;
     const Reply reply = lay_out_segments(
         worker, context, server,

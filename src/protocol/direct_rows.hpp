@@ -201,7 +201,7 @@ FANFOLD_WORK SparseTerm final_term(const Context& context, int token, int j, int
     return term;
   }
 
-  const std::uint8_t* servers = plan.servers + token * plan.stride;
+  const std::uint8_t* servers = plan.servers + std::ptrdiff_t{token} * plan.stride;
   const auto counts = [&](std::uint8_t server) {
     return server != kNoServer && !context.masked[server];
   };
@@ -234,7 +234,7 @@ FANFOLD_WORK void receive_partials(W& worker, const Context& context, Dealer& de
       });
   if (call.returned_values == nullptr) return;
   deal_words(worker, dealer, plan.num_tokens, [&](int token) {
-    float* values = call.returned_values + token * plan.num_columns;
+    float* values = call.returned_values + std::ptrdiff_t{token} * plan.num_columns;
     for (int column = 0; column < plan.num_columns; ++column) values[column] = 0;
     for (int k = 0; k < plan.stride; ++k) {
       const std::uint8_t server = plan.servers[token * plan.stride + k];

@@ -51,7 +51,8 @@ FANFOLD_WORK bool begin_call(W& worker, Context& context) {
     // Streams order eager calls, but nothing stops a user from replaying two graphs at once.
     context.intrudes = running != 0 && running != call.launch;
     if (context.intrudes) give_up<W>(context, {FaultKind::kOverlap, call.rank});
-    return !(failed || alarm != 0 || context.intrudes) || !must_stop<W>(context);
+    const bool is_in_doubt = failed || alarm != 0 || context.intrudes;
+    return !is_in_doubt || !must_stop<W>(context);
   });
 }
 
@@ -60,8 +61,9 @@ template <Signaller W>
 FANFOLD_WORK void end_call(W& worker, const Context& context) {
   if (worker.lane() != 0) return;
   State& state = context.state();
-  for (std::uint32_t* tickets : {&state.tickets, &state.hop_tickets[0], &state.hop_tickets[1]}) {
-    RankAtomic<std::uint32_t>(*tickets).store(0, kRelaxed);
+  RankAtomic<std::uint32_t>(state.tickets).store(0, kRelaxed);
+  for (std::uint32_t& tickets : state.hop_tickets) {
+    RankAtomic<std::uint32_t>(tickets).store(0, kRelaxed);
   }
   RankAtomic<std::uint64_t>(state.launch).store(0, kRelaxed);
   if (context.call.phase != Phase::kSend) {

@@ -21,7 +21,8 @@ FANFOLD_WORK std::uint32_t& word_at(const Call& call, const Columns& columns, in
     return words[column * call.column_rows + row % call.column_rows];
   }
   const std::int64_t tile = std::int64_t{row / kTileRows} * row_words(columns) + word;
-  return words[tile * kTileRows + row % 32 * 4 + row % kTileRows / 32];
+  const int place = row % 32 * 4 + row % kTileRows / 32;
+  return words[tile * kTileRows + place];
 }
 
 /// A row's source, or a negative row for none.

@@ -39,7 +39,8 @@ struct Schedule {
   [[nodiscard]] FANFOLD_HD int own_items_in(int round) const {
     const bool drained = drains && round >= num_slots && round - num_slots < own_chunks;
     if (drained) return own_items;
-    return round >= own_chunks ? 0 : fills ? own_items : 1;
+    if (round >= own_chunks) return 0;
+    return fills ? own_items : 1;
   }
   [[nodiscard]] FANFOLD_HD int pad_items_in(int round) const {
     return round == lag - 1 ? pad_items : 0;

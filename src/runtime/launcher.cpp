@@ -158,7 +158,7 @@ void Launcher::add_planning(Launches& launches, const Plan& plan, const Exchange
 }
 
 void Launcher::describe_rows(Call& call, const Plan& plan, const Exchange& exchange) const {
-  Tuning tuning = tuning_for(load_, exchange.quantises() ? Operation::kScale : exchange.operation);
+  Tuning tuning = tuning_for(load_, exchange.operation, exchange.quantises());
   if (overrides_ != nullptr && overrides_->retune) overrides_->retune(exchange.operation, tuning);
   call.team_size = tuning.warps;
   call.cutting = tuning.cutting;
@@ -179,7 +179,7 @@ void Launcher::describe_rows(Call& call, const Plan& plan, const Exchange& excha
       exchange.values.to;
 }
 
-void Launcher::choose_path(Call& call, const Exchange& exchange) const {
+void Launcher::choose_path(Call& call, const Exchange& exchange) {
   const protocol::Areas& areas = call.areas;
   const bool masks = call.mask != nullptr;
   const bool must_send = masks || exchange.defer;

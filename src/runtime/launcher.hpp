@@ -42,7 +42,7 @@ class Launcher {
   [[nodiscard]] protocol::Launch& add(Launches& launches, protocol::Operation operation,
                                       const Plan& plan, const Exchange& exchange) const;
   void describe_rows(protocol::Call& call, const Plan& plan, const Exchange& exchange) const;
-  void choose_path(protocol::Call& call, const Exchange& exchange) const;
+  static void choose_path(protocol::Call& call, const Exchange& exchange);
 
   protocol::Call common_{};
   Load load_;

@@ -31,7 +31,7 @@ struct Load {
 };
 
 /// Depends only on what ranks share. The entries come from benchmarks/sweep on an H100.
-inline Tuning tuning_for(const Load& load, protocol::Operation operation) {
+inline Tuning tuning_for(const Load& load, protocol::Operation operation, bool quantises) {
   // This many SMs at their own limit use up the memory's bandwidth.
   constexpr int kMemoryBoundSms = 48;
   // workers, slack, least and most slots, item bytes plain and lent, part split
@@ -39,10 +39,13 @@ inline Tuning tuning_for(const Load& load, protocol::Operation operation) {
   // SM-bound: large items make signals rare, and sums need many warps to hide their latency.
   constexpr Tuning kCopying{16, {0, 8, 8, 16, 256 << 10, 256 << 10, 2}};
   constexpr Tuning kSumming{28, {0, 4, 6, 16, 384 << 10, 384 << 10, 1}};
+  // Filling is slow when it quantises, so more workers share each chunk.
+  constexpr Tuning kQuantising{28, {0, 4, 6, 16, 384 << 10, 384 << 10, 4}};
   // Memory-bound: few workers and small items keep the ring in L2.
   constexpr Tuning kMemoryBound{8, {0, 4, 8, 16, 32 << 10, 64 << 10, 1}};
 
   Tuning tuning = operation == protocol::Operation::kFanOut ? kCopying : kSumming;
+  if (quantises) tuning = kQuantising;
   if (load.busy_sms > kMemoryBoundSms) tuning = kMemoryBound;
   if (!load.on_gpu) tuning = kCpu;
   tuning.cutting.workers = tuning.warps * load.sms;

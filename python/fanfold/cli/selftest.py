@@ -45,11 +45,8 @@ class _Burst:
         )
 
         def draw(low: int, high: int, width: int) -> tuple[torch.Tensor, ...]:
-            return (
-                torch.randint(low, high, (sum(counts), width), generator=generator)
-                .to(device)
-                .split(counts)
-            )
+            numbers = torch.randint(low, high, (sum(counts), width), generator=generator)
+            return tuple(numbers.to(device).split(counts))
 
         self._ids, self._weights = draw(-1, self._experts, top_k), draw(1, 3, top_k)
         self._codes = draw(0, 7 * length, hidden)
