@@ -1,5 +1,6 @@
 import os
 import pathlib
+import signal
 
 # Ranks that are queued from one thread need a hardware queue each.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
@@ -20,6 +21,8 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
+# A shell starts background jobs with Ctrl-C ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _WORLDS = {
     "cpu-threads": worlds.Threads("cpu"),

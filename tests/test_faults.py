@@ -187,6 +187,7 @@ def test_rows_past_four_gigabytes(threads):
         return len(rows), is_exact, torch.equal(group.combine(rows, plan), 8 * x)
 
     assert threads.run(2, body, timeout=120) == [(300_000, True, True), (0, True, True)]
+    torch.cuda.empty_cache()
 
 
 @pytest.mark.gpu
@@ -252,6 +253,19 @@ def test_calls_run_on_whatever_sms_are_free(tokens):
     case.check(to_host([trip.results]))
 
 
+LOADING_EARLY = """
+import time, torch, fanfold
+groups = fanfold.Group.local(2, "cuda", timeout=5)
+ids = torch.tensor([[0, 1]], device="cuda")
+fan_out = groups[0]._endpoint.fan_out
+groups[0]._endpoint.fan_out = lambda *arguments: time.sleep(0.3) or fan_out(*arguments)
+def body(group):
+    rows, _ = group.dispatch(ids, ids, 2, capacity=2 if group.rank else None)
+    rows = rows.cumprod(0)
+    group.check()
+    return len(rows)
+print(fanfold.run(groups, body))
+"""
 LAZY_LOADING = """
 import time, torch, fanfold
 groups = fanfold.Group.local(2, "cuda", timeout=5)
@@ -269,6 +283,13 @@ for tokens in (4, 4000):
             group.check()
         print(torch.stack(ys).unique().item())
 """
+
+
+@pytest.mark.gpu
+def test_a_lazy_load_after_a_fused_dispatch_stalls_no_slower_rank():
+    assert (
+        python("-c", LOADING_EARLY, env=os.environ | {"CUDA_MODULE_LOADING": "LAZY"}) == "[2, 2]\n"
+    )
 
 
 @pytest.mark.gpu

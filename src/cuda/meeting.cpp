@@ -83,15 +83,20 @@ void Meeting::launch(const Device& device, std::span<protocol::Launch> launches,
   const std::uint64_t calls = seat.waits_at = seat.calls + 1;
   // A launch that plans and moves rows keeps step with two of another rank's.
   seat.calls += launches.size() + (call.plans && call.num_payloads > 0 ? 1 : 0);
-  const auto can_go = [&] { return seat.shapes.empty() || all_have_made(calls); };
   bool overdue = false;
-  for (bool stop = false; !stop && !changed_.wait_for(lock, kPollInterval, can_go);) {
-    lock.unlock();
-    overdue = std::chrono::steady_clock::now() > deadline;
-    stop = overdue || gives_up();
-    lock.lock();
-  }
+  bool stop = false;
+  const auto wait_until = [&](auto is_ready) {
+    while (!stop && !changed_.wait_for(lock, kPollInterval, is_ready)) {
+      lock.unlock();
+      overdue = std::chrono::steady_clock::now() > deadline;
+      stop = overdue || gives_up();
+      lock.lock();
+    }
+  };
+  wait_until([&] { return seat.shapes.empty() || all_have_made(calls); });
   if (!seat.shapes.empty()) launch_waiting(calls, overdue);
+  // This rank's kernels may need the others' next launch, which a lazy load here would stall.
+  wait_until([&] { return all_have_made(seat.calls); });
 }
 
 std::vector<std::vector<int>> Meeting::form_parties(std::uint64_t calls) const {
