@@ -2,6 +2,7 @@
 
 import gc
 import time
+import weakref
 
 import pytest
 import torch
@@ -171,6 +172,17 @@ def test_a_registered_tensor_may_be_overwritten_as_soon_as_its_call_is_done(worl
             case.check_sums(rank, y)
 
 
+def test_a_local_rank_s_registered_memory_outlasts_it_for_late_peers():
+    first, second = fanfold.Group.local(2, "cpu")
+    first.empty(10)
+    memory = weakref.ref(first._shared.held[0][0].mine)
+    first.close()
+    del first
+    assert memory() is not None
+    del second
+    assert memory() is None
+
+
 def test_registered_memory_stays_until_all_ranks_drop_it(processes):
     case = Case((20, 20), 64, top_k=1)
 
@@ -182,7 +194,7 @@ def test_registered_memory_stays_until_all_ranks_drop_it(processes):
             group.empty(1000)
             gc.collect()
         rows, _ = group.dispatch(x, case.routings[group.rank].to(group.device), 4)
-        return rows, len(group._shared._held)
+        return rows, len(group._shared.held)
 
     for rank, (rows, held) in enumerate(processes.run(2, body)):
         case.check_rows(rank, rows)

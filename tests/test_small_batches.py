@@ -41,8 +41,9 @@ def test_both_paths_and_any_mix_give_the_same_bits(world, tokens, width, capacit
         case.check_rows(rank, again)
 
 
-def test_ranks_may_differ_in_whether_they_wait_defer_or_weight(world):
-    case = Case((5, 7), 64)
+@pytest.mark.parametrize(("tokens", "width"), [((5, 7), 64), ((5, 7), 7), ((900, 3000), 64)])
+def test_ranks_may_differ_in_whether_they_wait_defer_or_weight(world, tokens, width):
+    case = Case(tokens, width)
 
     def body(group):
         x, ids = case.x[group.rank].to(group.device), case.routings[group.rank].to(group.device)

@@ -122,6 +122,7 @@ class Group {
   void cancel();
 
   /// Lets peers read contiguous inputs in place. `addresses[r]` is rank r's address of the memory.
+  /// After a call has failed, a late peer may still read it, so it must outlive the peers' calls.
   void register_memory(std::span<void* const> addresses, std::int64_t num_bytes);
   void unregister_memory(const void* address);
 

@@ -24,6 +24,23 @@ class SharedMemory:
     mappings: object
 
 
+class LocalPeers:
+    """Stands in for `Peers` where all ranks see memory at the same address."""
+
+    def __init__(self, rank: int, num_ranks: int, device: torch.device) -> None:
+        self.rank, self.num_ranks, self.device = rank, num_ranks, device
+
+    def gather(self, mine: T) -> list[T]:
+        return [mine] * self.num_ranks
+
+    def attempt(self, step: Callable[[], T]) -> T:
+        return step()
+
+    def share(self, num_bytes: int) -> SharedMemory:
+        mine = torch.empty(num_bytes, dtype=torch.uint8, device=self.device)
+        return SharedMemory(mine, self.gather(mine.data_ptr()), None)
+
+
 class Peers:
     """The ranks of a process group. Every method is collective."""
 

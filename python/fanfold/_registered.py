@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from fanfold import _arguments, _core
+from fanfold import _arguments
 from fanfold._endpoint import Endpoint
-from fanfold._peers import Peers, SharedMemory
+from fanfold._peers import LocalPeers, Peers, SharedMemory
 
 
 def _describe(shape: int | Sequence[int], dtype: torch.dtype) -> tuple[list[int], int]:
@@ -23,28 +23,13 @@ def _describe(shape: int | Sequence[int], dtype: torch.dtype) -> tuple[list[int]
     return sizes, math.prod(sizes) * dtype.itemsize
 
 
-def _unregister(core: "weakref.ref[_core.Group]", address: int) -> None:
-    if (alive := core()) is not None:
-        alive.unregister_memory(address)
-
-
-def local_empty(endpoint: Endpoint, shape: int | Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """Ranks in one process all see a tensor at the same address."""
-    core = endpoint.core
-    sizes, num_bytes = _describe(shape, dtype)
-    tensor = torch.empty(sizes, dtype=dtype, device=endpoint.device)
-    core.register_memory([tensor.data_ptr()] * core.num_ranks, num_bytes)
-    weakref.finalize(tensor.untyped_storage(), _unregister, weakref.ref(core), tensor.data_ptr())
-    return tensor
-
-
 class SharedTensors:
     """A rank reads its peers' tensors, so memory is released once all ranks have dropped it."""
 
-    def __init__(self, endpoint: Endpoint, peers: Peers) -> None:
+    def __init__(self, endpoint: Endpoint, peers: Peers | LocalPeers) -> None:
         self._endpoint = endpoint
         self._peers = peers
-        self._held: list[tuple[SharedMemory, weakref.ref[torch.UntypedStorage]]] = []
+        self.held: list[tuple[SharedMemory, weakref.ref[torch.UntypedStorage]]] = []
 
     def empty(self, shape: int | Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         def prepare() -> tuple[list[int], int]:
@@ -58,16 +43,16 @@ class SharedTensors:
         self._endpoint.core.register_memory(addresses, num_bytes)
         # A storage of its own over the same bytes, whose end shows that the user is done with them.
         storage = from_dlpack(memory.mine).untyped_storage()
-        self._held.append((memory, weakref.ref(storage)))
+        self.held.append((memory, weakref.ref(storage)))
         elements = torch.empty(0, dtype=dtype, device=memory.mine.device).set_(storage)
         return elements[: num_bytes // dtype.itemsize].view(sizes).detach()
 
     def _release_dropped(self) -> None:
-        in_use = self._peers.gather([storage() is not None for _, storage in self._held])
+        in_use = self._peers.gather([storage() is not None for _, storage in self.held])
         kept = []
-        for held, users in zip(self._held, zip(*in_use, strict=True), strict=True):
+        for held, users in zip(self.held, zip(*in_use, strict=True), strict=True):
             if any(users):
                 kept.append(held)
             else:
                 self._endpoint.core.unregister_memory(held[0].mine.data_ptr())
-        self._held = kept
+        self.held[:] = kept

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from fanfold import _arguments, _core, _eager, _registered, _requests, _setup
 from fanfold._endpoint import Endpoint
-from fanfold._peers import Peers
+from fanfold._peers import LocalPeers, Peers
 from fanfold.placement import Placement
 from fanfold.plan import BY_TOKEN, Plan
 from fanfold.quantised import QuantisedRows
@@ -63,10 +63,7 @@ class Group:
         _setup.refuse_capture(chosen)
         peers = Peers(process_group, chosen)
         settings = _setup.Settings(sms, timeout, window_bytes, on_timeout, bulk_copies)
-        self._attach(_setup.connect(peers, settings), chosen, None)
-        self._shared: _registered.SharedTensors | None = _registered.SharedTensors(
-            self._endpoint, peers
-        )
+        self._attach(_setup.connect(peers, settings), peers, None)
 
     @classmethod
     def local(
@@ -84,19 +81,27 @@ class Group:
         chosen = _arguments.device(device)
         _setup.refuse_capture(chosen)
         settings = _setup.Settings(sms, timeout, window_bytes, on_timeout, bulk_copies)
-        groups, family = [], object()
+        groups, family = [], list[object]()
         for member in _setup.local(ranks, chosen, settings):
             groups.append(cls.__new__(cls))
-            groups[-1]._attach(member, chosen, family)
+            groups[-1]._attach(
+                member, LocalPeers(member.core.rank, member.core.num_ranks, chosen), family
+            )
         return groups
 
-    def _attach(self, member: _setup.Member, device: torch.device, family: object) -> None:
+    def _attach(
+        self, member: _setup.Member, peers: Peers | LocalPeers, family: list[object] | None
+    ) -> None:
+        device = peers.device
         self._endpoint = Endpoint(member.core, device, member.mask is not None)
         self._eager = _eager.Eager(self._endpoint)
         self._window_bytes = member.window_bytes
-        self._shared = None
-        # Shared by the ranks of a local group.
+        shared = _registered.SharedTensors(self._endpoint, peers)
+        self._shared: _registered.SharedTensors | None = shared
+        # Shared by the ranks of a local group. A late one may read the tensors of one that failed.
         self._family = family
+        if family is not None:
+            family.append(shared.held)
         self._own_stream: torch.cuda.Stream | None = None
         self.device = device
         self.rank = member.core.rank
@@ -259,7 +264,7 @@ class Group:
         _setup.refuse_capture(self.device)
         dtype = torch.get_default_dtype() if dtype is None else dtype
         if self._shared is None:
-            return _registered.local_empty(self._endpoint, shape, dtype)
+            raise _core.Error("the group is closed")
         return self._shared.empty(shape, dtype)
 
     def reject(self) -> None:

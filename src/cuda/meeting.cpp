@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 namespace fanfold::gpu {
 namespace {
@@ -97,6 +98,10 @@ void Meeting::launch(const Device& device, std::span<protocol::Launch> launches,
   if (!seat.shapes.empty()) launch_waiting(calls, overdue);
   // This rank's kernels may need the others' next launch, which a lazy load here would stall.
   wait_until([&] { return all_have_made(seat.calls); });
+  if (Track* track = std::exchange(seat.unjoined, nullptr)) {
+    track->finished.record(track->stream.get());
+    track->finished.hold_back(stream);
+  }
 }
 
 std::vector<std::vector<int>> Meeting::form_parties(std::uint64_t calls) const {
@@ -104,8 +109,11 @@ std::vector<std::vector<int>> Meeting::form_parties(std::uint64_t calls) const {
   for (int rank = 0; rank < static_cast<int>(seats_.size()); ++rank) {
     const Seat& seat = seats_[rank];
     if (seat.shapes.empty() || seat.waits_at != calls) continue;
-    const auto party = std::ranges::find_if(
-        parties, [&](const auto& ranks) { return seats_[ranks.front()].shapes == seat.shapes; });
+    // A rank that only plans must not share a grid with one that goes on to wait for its rows.
+    const auto party = std::ranges::find_if(parties, [&](const auto& ranks) {
+      const Seat& first = seats_[ranks.front()];
+      return first.shapes == seat.shapes && first.calls == seat.calls;
+    });
     (party == parties.end() ? parties.emplace_back() : *party).push_back(rank);
   }
   return parties;
@@ -138,9 +146,11 @@ void Meeting::launch_waiting(std::uint64_t calls, bool overdue) {
     });
   }
   for_each_party([&](const auto& ranks, Track& track) {
-    track.finished.record(track.stream.get());
+    const bool can_finish = all_have_made(seats_[ranks.front()].calls);
+    if (can_finish) track.finished.record(track.stream.get());
     for (const int rank : ranks) {
-      track.finished.hold_back(seats_[rank].stream);
+      if (can_finish) track.finished.hold_back(seats_[rank].stream);
+      seats_[rank].unjoined = can_finish ? nullptr : &track;
       seats_[rank].shapes.clear();
     }
   });

@@ -37,6 +37,11 @@ class Meeting {
   void pass(int rank);
 
  private:
+  /// Ranks that need other kernels than the rest get grids of their own, on another stream.
+  struct Track {
+    std::shared_ptr<CUstream_st> stream = make_stream();
+    Event finished;
+  };
   struct Seat {
     std::uint64_t calls = 0;
     std::uint64_t waits_at = 0;
@@ -46,11 +51,8 @@ class Meeting {
     std::array<int, kMostLaunches> num_blocks{};
     cudaStream_t stream = nullptr;
     Event staged;
-  };
-  /// Ranks that need other kernels than the rest get grids of their own, on another stream.
-  struct Track {
-    std::shared_ptr<CUstream_st> stream = make_stream();
-    Event finished;
+    /// Where its kernels run, while they wait for launches that the others have yet to make.
+    Track* unjoined = nullptr;
   };
 
   [[nodiscard]] protocol::Launch* staged(std::size_t index) const;

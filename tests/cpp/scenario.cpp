@@ -19,7 +19,7 @@ bool has_bit(std::uint32_t bits, int rank) { return (bits >> rank % 32 & 1) != 0
 
 }  // namespace
 
-Scenario::Scenario(unsigned seed, const ScenarioSize& size) {
+Scenario::Scenario(unsigned seed, const ScenarioSize& size) : inputs_(size.ranks) {
   std::mt19937 random(seed);
   const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
   const auto some_ranks = [&] {
@@ -97,9 +97,11 @@ class Scenario::Player {
     return {DType::kFloat32, std::int64_t{4} * step.width};
   }
 
-  /// Makes a call on a copy of `input`, and spoils the copy as soon as the call lets go of it.
+  /// Makes a call on a copy of `given`, and spoils the copy as soon as the call lets go of it.
   template <class Call>
-  std::vector<float> move(const Step& step, std::vector<float> input, std::size_t size, Call call) {
+  std::vector<float> move(const Step& step, const std::vector<float>& given, std::size_t size,
+                          Call call) {
+    std::vector<float>& input = scenario_.inputs_[rank_] = given;
     std::vector<float> output(size, -1000);
     const bool lends = has_bit(step.lends, rank_) && !input.empty();
     if (lends)

@@ -53,6 +53,8 @@ class Scenario {
 
   std::vector<Routed> routings_;
   std::vector<Step> steps_;
+  /// Each rank's latest input, which a late peer may read even after the call has failed.
+  mutable std::vector<std::vector<float>> inputs_;
 };
 
 }  // namespace fanfold::tests
