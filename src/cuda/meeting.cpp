@@ -17,6 +17,15 @@ void stage(const protocol::Launch& launch, protocol::Launch* to, cudaStream_t st
         "launch a kernel");
 }
 
+/// As the work that is queued on `stream` leaves it. A capture cannot tell.
+void read_mask(const protocol::Call& call, cudaStream_t stream, Meeting::Mask& mask) {
+  if (call.mask == nullptr || capture_id(stream) != 0) return;
+  check(cudaMemcpyAsync(mask.data(), call.mask, call.num_ranks * sizeof(std::int32_t),
+                        cudaMemcpyDeviceToHost, stream),
+        "read the mask");
+  check(cudaStreamSynchronize(stream), "read the mask");
+}
+
 }  // namespace
 
 Meeting::Meeting(int num_ranks)
@@ -58,9 +67,11 @@ void Meeting::pass(int rank) {
   changed_.notify_all();
 }
 
-bool Meeting::all_have_made(std::uint64_t calls) const {
-  return std::ranges::all_of(seats_,
-                             [&](const Seat& seat) { return seat.left || seat.calls >= calls; });
+bool Meeting::all_have_made(std::uint64_t calls, const Mask& mask) const {
+  for (std::size_t rank = 0; rank < seats_.size(); ++rank) {
+    if (!seats_[rank].left && seats_[rank].calls < calls && mask.at(rank) == 0) return false;
+  }
+  return true;
 }
 
 void Meeting::launch(const Device& device, std::span<protocol::Launch> launches,
@@ -86,18 +97,20 @@ void Meeting::launch(const Device& device, std::span<protocol::Launch> launches,
   seat.calls += launches.size() + (call.plans && call.num_payloads > 0 ? 1 : 0);
   bool overdue = false;
   bool stop = false;
+  Mask mask{};
   const auto wait_until = [&](auto is_ready) {
     while (!stop && !changed_.wait_for(lock, kPollInterval, is_ready)) {
       lock.unlock();
       overdue = std::chrono::steady_clock::now() > deadline;
       stop = overdue || gives_up();
+      if (!stop) read_mask(call, stream, mask);
       lock.lock();
     }
   };
-  wait_until([&] { return seat.shapes.empty() || all_have_made(calls); });
+  wait_until([&] { return seat.shapes.empty() || all_have_made(calls, mask); });
   if (!seat.shapes.empty()) launch_waiting(calls, overdue);
   // This rank's kernels may need the others' next launch, which a lazy load here would stall.
-  wait_until([&] { return all_have_made(seat.calls); });
+  wait_until([&] { return all_have_made(seat.calls, mask); });
   if (Track* track = std::exchange(seat.unjoined, nullptr)) {
     track->finished.record(track->stream.get());
     track->finished.hold_back(stream);
@@ -146,7 +159,7 @@ void Meeting::launch_waiting(std::uint64_t calls, bool overdue) {
     });
   }
   for_each_party([&](const auto& ranks, Track& track) {
-    const bool can_finish = all_have_made(seats_[ranks.front()].calls);
+    const bool can_finish = all_have_made(seats_[ranks.front()].calls, {});
     if (can_finish) track.finished.record(track.stream.get());
     for (const int rank : ranks) {
       if (can_finish) track.finished.hold_back(seats_[rank].stream);

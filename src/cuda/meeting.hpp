@@ -22,6 +22,8 @@ class Meeting {
   /// One rank's planning and fan-out may be another's single launch, so they come together.
   static constexpr std::size_t kMostLaunches = 2;
 
+  using Mask = protocol::PerRank<std::int32_t>;
+
   explicit Meeting(int num_ranks);
 
   /// Whether a launch on `stream` can only run by way of the meeting.
@@ -30,7 +32,7 @@ class Meeting {
   void leave_thread(int rank);
 
   /// Returns once the launches are queued on `stream`. It goes ahead without the missing ranks when
-  /// the deadline passes or `gives_up` says so.
+  /// they are masked, the deadline passes or `gives_up` says so.
   void launch(const Device& device, std::span<protocol::Launch> launches, cudaStream_t stream,
               const std::function<bool()>& gives_up);
   /// Counts a call that needs no company.
@@ -56,7 +58,7 @@ class Meeting {
   };
 
   [[nodiscard]] protocol::Launch* staged(std::size_t index) const;
-  [[nodiscard]] bool all_have_made(std::uint64_t calls) const;
+  [[nodiscard]] bool all_have_made(std::uint64_t calls, const Mask& mask) const;
   [[nodiscard]] std::vector<std::vector<int>> form_parties(std::uint64_t calls) const;
   void launch_party(std::span<const int> ranks, std::size_t index, bool overdue,
                     cudaStream_t stream);
