@@ -26,7 +26,7 @@ sanitize: .venv/build-group
 	$(call ctest,address)
 
 lint: .venv/installed .venv/test-group .venv/lint-group
-	.venv/bin/clang-format --dry-run --Werror $(CXX_FILES)
+	@.venv/bin/clang-format --dry-run --Werror $(CXX_FILES)
 	.venv/bin/ruff format --check
 	.venv/bin/ruff check
 	.venv/bin/mypy
