@@ -33,9 +33,16 @@ endfunction()
 
 add_library(fanfold STATIC
   src/cpu/backend.cpp
-  src/cpu/shared_memory.cpp
+  src/cpu/descriptors.cpp
+  src/cpu/sharing.cpp
   src/cpu/sums.cpp
   src/cpu/worker.cpp
+  src/net/conference.cpp
+  src/net/link.cpp
+  src/net/manifest.cpp
+  src/net/network.cpp
+  src/net/pipeline.cpp
+  src/protocol/bootstrap.cpp
   src/runtime/checks.cpp
   src/runtime/dtype.cpp
   src/runtime/faults.cpp
@@ -43,6 +50,7 @@ add_library(fanfold STATIC
   src/runtime/launcher.cpp
   src/runtime/placement.cpp
   src/runtime/plan.cpp
+  src/runtime/platform.cpp
   src/runtime/rank.cpp)
 add_library(fanfold::fanfold ALIAS fanfold)
 target_include_directories(fanfold PUBLIC include PRIVATE src)
@@ -64,13 +72,18 @@ if(FANFOLD_CUDA)
     src/cuda/direct_kernels.cu
     src/cuda/grid.cpp
     src/cuda/meeting.cpp
+    src/cuda/reach.cpp
     src/cuda/ring_kernels.cu
-    src/cuda/yardstick.cu)
+    src/cuda/sharing.cpp
+    src/cuda/task_kernels.cu
+    src/cuda/yardstick.cu
+    src/net/communicator.cpp
+    src/net/nccl_links.cpp)
   set_target_properties(fanfold PROPERTIES
     CUDA_STANDARD 20 CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
   target_compile_options(fanfold PRIVATE
     $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr --threads=0>)
-  target_link_libraries(fanfold PRIVATE CUDA::cudart_static)
+  target_link_libraries(fanfold PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 endif()
 
 if(FANFOLD_PYTHON)

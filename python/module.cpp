@@ -90,8 +90,10 @@ bool python_was_interrupted() {
   return PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
 }
 
-Bootstrap to_bootstrap(int rank, int num_ranks, const nb::callable& all_gather) {
-  return {rank, num_ranks, [&](std::span<const std::byte> mine, std::span<std::byte> all) {
+Bootstrap to_bootstrap(int rank, int num_ranks, nb::callable all_gather) {
+  return {rank, num_ranks,
+          [all_gather = std::move(all_gather)](std::span<const std::byte> mine,
+                                               std::span<std::byte> all) {
             const auto gathered =
                 nb::cast<nb::bytes>(all_gather(nb::bytes(mine.data(), mine.size())));
             if (gathered.size() != all.size())
@@ -100,11 +102,70 @@ Bootstrap to_bootstrap(int rank, int num_ranks, const nb::callable& all_gather) 
           }};
 }
 
-/// A Group with whatever owns its windows. Anything that can block lets other threads run.
+/// Hands the core's calls to an object like GlooTransport in _gloo.py. A KeyboardInterrupt in there
+/// counts as a broken link, and is left pending.
+class PythonTransport final : public Transport {
+ public:
+  explicit PythonTransport(nb::object target) : target_(std::move(target)) {}
+  PythonTransport(const PythonTransport&) = delete;
+  PythonTransport& operator=(const PythonTransport&) = delete;
+  ~PythonTransport() override {
+    const nb::gil_scoped_acquire gil;
+    target_.reset();
+  }
+
+  void start(std::span<const Message> sends, std::span<const Message> receives) override {
+    in_python([&] { target_.attr("start")(to_list(sends), to_list(receives)); });
+  }
+  Progress wait_briefly() override {
+    std::optional<bool> succeeded = false;
+    in_python([&] {
+      if (!has_raised_) succeeded = nb::cast<std::optional<bool>>(target_.attr("wait_briefly")());
+    });
+    if (!succeeded) return Progress::kPending;
+    return *succeeded ? Progress::kDone : Progress::kBroken;
+  }
+  bool has_lost(int peer) override {
+    bool is_lost = false;
+    in_python([&] { is_lost = nb::cast<bool>(target_.attr("has_lost")(peer)); });
+    return is_lost;
+  }
+  void abort() override {
+    in_python([&] { target_.attr("abort")(); });
+  }
+
+ private:
+  static nb::list to_list(std::span<const Message> messages) {
+    nb::list list;
+    for (const auto& [peer, data, num_bytes] : messages) {
+      const nb::object bytes =
+          nb::steal(PyMemoryView_FromMemory(static_cast<char*>(data), num_bytes, PyBUF_WRITE));
+      list.append(nb::make_tuple(peer, bytes));
+    }
+    return list;
+  }
+
+  template <class Action>
+  void in_python(Action action) {
+    const nb::gil_scoped_acquire gil;
+    try {
+      const nb::error_scope pending;
+      action();
+    } catch (nb::python_error& error) {
+      has_raised_ = true;
+      error.restore();
+    }
+  }
+
+  nb::object target_;
+  bool has_raised_ = false;
+};
+
+/// A Group with the tensors that its kernels use. Anything that can block lets other threads run.
 class Member {
  public:
-  Member(Group group, nb::object windows)
-      : windows_(std::move(windows)), group_(std::make_unique<Group>(std::move(group))) {}
+  Member(Group group, nb::object owned)
+      : owned_(std::move(owned)), group_(std::make_unique<Group>(std::move(group))) {}
   Member(const Member&) = delete;
   Member& operator=(const Member&) = delete;
   ~Member() {
@@ -126,7 +187,7 @@ class Member {
   }
 
  private:
-  nb::object windows_;
+  nb::object owned_;
   std::unique_ptr<Group> group_;
 };
 
@@ -154,46 +215,54 @@ void bind_errors(nb::module_& module) {
 
 void bind_set_up(nb::module_& module) {
   nb::class_<GroupOptions>(module, "Options")
-      .def("__init__",
-           [](GroupOptions* self, std::optional<int> gpu, std::optional<int> sms, double timeout,
-              std::int64_t window_bytes, bool bulk_copies, Address mask, Address waited_ns) {
-             new (self) GroupOptions{gpu,
-                                     sms,
-                                     std::chrono::duration<double>(timeout),
-                                     window_bytes,
-                                     bulk_copies,
-                                     pointer<std::int32_t>(mask),
-                                     pointer<std::int64_t>(waited_ns),
-                                     python_was_interrupted};
-           });
+      .def("__init__", [](GroupOptions* self, std::optional<int> gpu, std::optional<int> sms,
+                          double timeout, std::int64_t window_bytes, bool bulk_copies,
+                          std::optional<int> domain_size, Address mask, Address waited_ns) {
+        new (self) GroupOptions{gpu,
+                                sms,
+                                std::chrono::duration<double>(timeout),
+                                window_bytes,
+                                bulk_copies,
+                                pointer<std::int32_t>(mask),
+                                pointer<std::int64_t>(waited_ns),
+                                python_was_interrupted,
+                                domain_size};
+      });
   module.def("check_options", &Group::check_options);
 
-  module.def("connect", [](int rank, int num_ranks, const nb::callable& all_gather,
-                           const std::vector<Address>& windows, nb::object owner,
-                           const GroupOptions& options) {
-    return std::make_unique<Member>(
-        Group(to_bootstrap(rank, num_ranks, all_gather), pointers(windows), options),
-        std::move(owner));
-  });
-  module.def("local", [](int num_ranks, const nb::object& owner, const GroupOptions& options) {
+  nb::class_<Bootstrap>(module, "Bootstrap")
+      .def("__init__", [](Bootstrap* self, int rank, int num_ranks, nb::callable all_gather) {
+        new (self) Bootstrap(to_bootstrap(rank, num_ranks, std::move(all_gather)));
+      });
+  module.def("find_domain_size", find_domain_size);
+  module.def(
+      "connect",
+      [](const Bootstrap& bootstrap, GroupOptions options, nb::object transport, nb::object owned) {
+        if (!transport.is_none()) options.transport = std::make_shared<PythonTransport>(transport);
+        return std::make_unique<Member>(Group(bootstrap, options), std::move(owned));
+      },
+      nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+  module.def("local", [](int num_ranks, const nb::object& owned, const GroupOptions& options) {
     nb::list members;
     for (Group& group : Group::local(num_ranks, options)) {
-      members.append(std::make_unique<Member>(std::move(group), owner));
+      members.append(std::make_unique<Member>(std::move(group), owned));
     }
     return members;
   });
-  module.def("share_host_memory",
-             [](int rank, int num_ranks, const nb::callable& all_gather, std::size_t num_bytes) {
-               using Owner = std::shared_ptr<void>;
-               std::vector<nb::ndarray<nb::pytorch, std::uint8_t>> views;
-               for (const Owner& view : share_host_memory(to_bootstrap(rank, num_ranks, all_gather),
-                                                          static_cast<std::int64_t>(num_bytes))) {
-                 const nb::capsule owner(new Owner(view),
-                                         [](void* p) noexcept { delete static_cast<Owner*>(p); });
-                 views.emplace_back(view.get(), 1, &num_bytes, owner);
-               }
-               return views;
-             });
+  // This rank's bytes, which keep the peers' mapped too, and the peers' addresses of them.
+  module.def("share_memory", [](const Bootstrap& bootstrap, int domain_size, std::optional<int> gpu,
+                                std::size_t num_bytes) {
+    auto* memory = new SharedMemory(
+        share_memory(bootstrap, domain_size, gpu, static_cast<std::int64_t>(num_bytes)));
+    const nb::capsule owner(memory, [](void* p) noexcept { delete static_cast<SharedMemory*>(p); });
+    std::vector<Address> addresses(memory->addresses.size());
+    std::ranges::transform(memory->addresses, addresses.begin(), std::bit_cast<Address, void*>);
+    const int device = gpu ? nb::device::cuda::value : nb::device::cpu::value;
+    return std::pair(
+        nb::ndarray<nb::pytorch, std::uint8_t>(memory->mine, 1, &num_bytes, owner, nullptr,
+                                               nb::dtype<std::uint8_t>(), device, gpu.value_or(0)),
+        addresses);
+  });
 }
 
 void bind_plan(nb::module_& module) {
@@ -203,9 +272,10 @@ void bind_plan(nb::module_& module) {
                return std::pair(table.words, static_cast<std::int64_t>(table.fingerprint));
              });
   module.def("most_plan_bytes",
-             [](const SpecTuple& spec, int num_ranks, std::int64_t window_bytes) {
+             [](const SpecTuple& spec, int num_ranks, int domain_size, std::int64_t window_bytes) {
                const Planning planning = to_planning({spec, 0, 0, 0});
-               return most_plan_bytes(planning.routing, planning.options, num_ranks, window_bytes);
+               return most_plan_bytes(planning.routing, planning.options, num_ranks, domain_size,
+                                      window_bytes);
              });
   module.def(
       "window_bytes_for", [](int num_ranks, std::int64_t num_tokens, std::int64_t top_k,
@@ -283,6 +353,8 @@ void bind_group(nb::module_& module) {
   nb::class_<Member> member(module, "Group", nb::is_weak_referenceable());
   member.def_prop_ro("rank", [](const Member& self) { return self.group().rank(); })
       .def_prop_ro("num_ranks", [](const Member& self) { return self.group().num_ranks(); })
+      .def_prop_ro("domain_size", [](const Member& self) { return self.group().domain_size(); })
+      .def_prop_ro("network_bytes", [](const Member& self) { return self.group().network_bytes(); })
       .def_prop_ro("sms", [](const Member& self) { return self.group().sms(); })
       .def("receive", call_on_stream<&Group::receive>)
       .def("take_timeouts", [](const Member& self) { return self.group().take_timeouts(); })

@@ -1,13 +1,16 @@
 """Inputs for a round trip, and the check of its results against the reference."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 import fanfold
 import reference
 from reference import assert_same_bits
+
+#: That of the running test's world.
+DOMAIN_SIZE = None
 
 
 def random_rows(count, width, dtype, seed):
@@ -43,6 +46,7 @@ class Case:
     #: Each rank's routing, in place of a random one.
     routings: list | None = None
     seed: int = 0
+    domain_size: int | None = field(default_factory=lambda: DOMAIN_SIZE)
 
     def __post_init__(self):
         self.ranks = len(self.tokens)
@@ -171,7 +175,7 @@ class Case:
             shape = self.routings[rank].shape
             assert_same_bits(values, reference.combine_values(sent, self.layouts, rank, shape))
         weights = self.numbers[rank] if self.weighted else None
-        how = weights, self.addends(rank), self.invariant
+        how = weights, self.addends(rank), self.invariant, self.domain_size
         assert_same_bits(
             y, reference.combine(self._outputs, self.layouts, rank, self.tokens[rank], *how)
         )

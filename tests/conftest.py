@@ -9,6 +9,7 @@ import hypothesis
 import pytest
 import torch
 
+import cases
 import worlds
 
 hypothesis.settings.register_profile(
@@ -24,13 +25,21 @@ torch.set_num_threads(1)
 # A shell starts background jobs with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-_WORLDS = {
+_ONE_DOMAIN = {
     "cpu-threads": worlds.Threads("cpu"),
     "cpu-processes": worlds.Processes("cpu"),
     "gpu-threads": worlds.Threads("cuda"),
     "gpu-vector-threads": worlds.Threads("cuda", bulk_copies=False),
     "gpu-processes": worlds.Processes("cuda"),
 }
+_DEVICES = {"cpu": "cpu", "gpu": "cuda"}
+_DOMAINS_OF_ONE = {f"{kind}-net": worlds.Domains(device) for kind, device in _DEVICES.items()}
+_TOPOLOGIES = {
+    f"{kind}-net-{count}x{size}": worlds.Domains(device, count, size)
+    for kind, device in _DEVICES.items()
+    for count, size in ((2, 2), (2, 4), (4, 2), (4, 1))
+}
+_WORLDS = _ONE_DOMAIN | _DOMAINS_OF_ONE | _TOPOLOGIES
 
 
 def _params(*names):
@@ -40,10 +49,32 @@ def _params(*names):
     ]
 
 
-@pytest.fixture(scope="session", params=_params(*_WORLDS))
+@pytest.fixture(scope="session", params=_params(*_ONE_DOMAIN, *_TOPOLOGIES))
 def world(request):
-    """Every back end, mover and way to start ranks."""
+    """Every back end, mover and topology. Its tests take their rank count from `world.spread`."""
     return request.param
+
+
+@pytest.fixture(scope="session", params=_params(*_ONE_DOMAIN, *_DOMAINS_OF_ONE))
+def few(request):
+    """For tests that are written for two or three ranks."""
+    return request.param
+
+
+@pytest.fixture(scope="session", params=_params(*_ONE_DOMAIN))
+def one_domain(request):
+    return request.param
+
+
+@pytest.fixture(scope="session", params=_params(*_TOPOLOGIES))
+def domains(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _round_as_the_world_does(request, monkeypatch):
+    for name in {"world", "few", "domains"} & set(request.fixturenames):
+        monkeypatch.setattr(cases, "DOMAIN_SIZE", request.getfixturevalue(name).domain_size)
 
 
 @pytest.fixture(scope="session", params=_params("cpu-threads", "gpu-threads"))
@@ -59,6 +90,16 @@ def processes(request):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def bare_machine(tmp_path):
+    """Options for a subprocess that has no tools, no GPU and a home that it cannot write."""
+    tmp_path.chmod(0o555)
+    kept = {name: os.environ[name] for name in ("PYTHONPATH",) if name in os.environ}
+    bare = {"HOME": str(tmp_path), "PATH": "", "CUDA_VISIBLE_DEVICES": "", **kept}
+    yield {"env": bare, "cwd": tmp_path}
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.fixture

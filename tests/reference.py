@@ -97,38 +97,60 @@ def dispatch_values(values, layout):
 
 
 def _weighted_sum(terms, dtype):
-    total = torch.full_like(terms[0][1], -0.0, dtype=torch.float32)
-    for weight, row in terms:
+    total = torch.full_like(terms[0][-1], -0.0, dtype=torch.float32)
+    for *_, weight, row in terms:
         # The product is exact in float64, as it is inside a fused multiply-add.
         total = (total.double() + weight * row.double()).float()
     return total.to(dtype)
 
 
-def combine(rows, all_layouts, owner, num_tokens, weights=None, addends=(), invariant=False):
+def _sum_by(choices, senders, dtype):
+    """Adds up what each sender has of a token: (column, server, weight, row), in column order."""
+    runs = {}
+    for choice, sender in zip(choices, senders, strict=True):
+        runs.setdefault(sender, []).append(choice)
+    return sorted(
+        (
+            (*run[-1][:2], 1.0, _weighted_sum(run, dtype)) if run[1:] else run[0]
+            for run in runs.values()
+        ),
+        key=lambda partial: partial[0],
+    )
+
+
+def combine(
+    rows,
+    all_layouts,
+    owner,
+    num_tokens,
+    weights=None,
+    addends=(),
+    invariant=False,
+    domain_size=None,
+):
     """The documented arithmetic, step by step. `rows` has each server's array."""
-    terms = [{} for _ in range(num_tokens)]
+    terms = [[] for _ in range(num_tokens)]
     for server, layout in enumerate(all_layouts):
         for row, source in enumerate(layout.sources):
             if source is not None and source[0] == owner:
                 _, token, column = source
                 weight = 1.0 if weights is None else weights[token, column].item()
-                terms[token].setdefault(column if invariant else server, []).append(
-                    (column, weight, rows[server][row])
-                )
+                terms[token].append((column, server, weight, rows[server][row]))
 
     dtype = rows[0].dtype
     result = torch.zeros((num_tokens, *rows[0].shape[1:]), dtype=dtype)
-    for token, by_server in enumerate(terms):
-        partials = [(-1, (1.0, addend[token])) for addend in addends]
-        for run in by_server.values():
-            columns, *term = zip(*sorted(run, key=lambda t: t[0]), strict=True)
-            run = list(zip(*term, strict=True))
-            partial = run[0] if len(run) == 1 else (1.0, _weighted_sum(run, dtype))
-            partials.append((columns[-1], partial))
-        if partials:
-            result[token] = _weighted_sum(
-                [a for _, a in sorted(partials, key=lambda a: a[0])], dtype
+    for token, partials in enumerate(terms):
+        partials.sort(key=lambda choice: choice[0])
+        if not invariant:
+            partials = _sum_by(partials, [server for _, server, *_ in partials], dtype)
+        if not invariant and domain_size:
+            by_domain = _sum_by(
+                partials, [server // domain_size for _, server, *_ in partials], dtype
             )
+            # Unlike a server, a proxy weights a lone row too.
+            partials = [(1.0, _weighted_sum([partial], dtype)) for partial in by_domain]
+        if partials or addends:
+            result[token] = _weighted_sum([*((1.0, a[token]) for a in addends), *partials], dtype)
     return result
 
 

@@ -62,32 +62,34 @@ def check_gradients(world, case, forward=layer, **options):
 @pytest.mark.parametrize("width", [7, 2056])
 @pytest.mark.parametrize("weighting", [{}, {"weighted": True}, {"with_values": True}], ids=str)
 def test_gradients_of_tokens_and_weights(world, dtype, width, weighting):
-    check_gradients(world, Case((23, 0, 9), width, 2, 4, dtype, 4, **weighting))
+    check_gradients(world, Case(world.spread(23, 0, 9), width, 2, 4, dtype, 4, **weighting))
 
 
 @pytest.mark.parametrize("weighting", [{"weighted": True}, {"with_values": True}], ids=str)
 def test_gradients_with_a_map_and_dropped_rows(world, weighting):
-    case = Case((30, 12), 32, 4, 3, torch.float32, capacity=40, routing_kind="map", **weighting)
+    case = Case(
+        world.spread(30, 12), 32, 4, 3, torch.float32, capacity=40, routing_kind="map", **weighting
+    )
     assert any(layout.num_dropped for layout in case.layouts)
     check_gradients(world, case)
 
 
 def test_gradients_with_more_rows_per_token_than_a_warp_has_lanes(world):
-    check_gradients(world, Case((4, 3), 264, 2, 90, torch.float32, weighted=True))
+    check_gradients(world, Case(world.spread(4, 3), 264, 2, 90, torch.float32, weighted=True))
 
 
 def test_gradients_of_rows_wider_than_the_window(world):
-    case = Case((4, 3), 50_000, dtype=torch.float32, weighted=True)
+    case = Case(world.spread(4, 3), 50_000, dtype=torch.float32, weighted=True)
     check_gradients(world, case, window_bytes=fanfold.MIN_WINDOW_BYTES)
 
 
 @pytest.mark.parametrize("capacity", [None, 100])
 def test_activation_checkpointing(world, capacity):
-    case = Case((11, 6), dtype=torch.float32, capacity=capacity, weighted=True)
+    case = Case(world.spread(11, 6), dtype=torch.float32, capacity=capacity, weighted=True)
     check_gradients(world, case, lambda *args: checkpoint(layer, *args, use_reentrant=False))
 
 
-def test_gradients_of_a_strided_layout_with_an_addend(world):
+def test_gradients_of_a_strided_layout_with_an_addend(few):
     def body(group):
         x, addend = (torch.ones(2, 4, device=group.device, requires_grad=True) for _ in range(2))
         ids = torch.tensor([[0, 3], [1, -1]], device=group.device)
@@ -96,10 +98,10 @@ def test_gradients_of_a_strided_layout_with_an_addend(world):
         (3 * group.combine(rows, plan, weights, addend=addend)).sum().backward()
         return x.grad[:, 0].tolist(), addend.grad[:, 0].tolist(), weights.grad.tolist()
 
-    assert world.run(2, body) == [([3, 1.5], [3, 3], [[12, 12], [12, 0]])] * 2
+    assert few.run(2, body) == [([3, 1.5], [3, 3], [[12, 12], [12, 0]])] * 2
 
 
-def test_only_arrays_that_need_a_gradient_get_one(world):
+def test_only_arrays_that_need_a_gradient_get_one(few):
     def body(group):
         a, b = (torch.ones(3, 2, device=group.device, requires_grad=True) for _ in range(2))
         ids = torch.tensor([[0, 1], [1, -1], [-1, -1]], device=group.device)
@@ -107,10 +109,10 @@ def test_only_arrays_that_need_a_gradient_get_one(world):
         (rows[0].sum() + 5 * rows[3].sum()).backward()
         return [array.requires_grad for array in rows], a.grad[:, 0].tolist(), b.grad[:, 0].tolist()
 
-    assert world.run(2, body) == [([True, False, False, True], [2, 1, 0], [10, 5, 0])] * 2
+    assert few.run(2, body) == [([True, False, False, True], [2, 1, 0], [10, 5, 0])] * 2
 
 
-def test_values_have_gradients_when_they_travel_back_or_alone(world):
+def test_values_have_gradients_when_they_travel_back_or_alone(few):
     def body(group):
         ids = torch.tensor([[0, 1], [1, -1]], device=group.device)
         values = torch.ones(2, 2, device=group.device, requires_grad=True)
@@ -121,7 +123,7 @@ def test_values_have_gradients_when_they_travel_back_or_alone(world):
         returned.sum().backward()
         return values.grad.tolist()
 
-    assert world.run(2, body) == [[[2, 3], [3, 0]]] * 2
+    assert few.run(2, body) == [[[2, 3], [3, 0]]] * 2
 
 
 def test_second_derivatives_of_a_plain_round_trip(threads):

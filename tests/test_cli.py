@@ -7,7 +7,7 @@ import pytest
 
 import fanfold
 from fanfold.cli import main
-from worlds import torchrun
+from worlds import torchrun, torchrun_on_nodes
 
 SMALL = ["--tokens", "40", "--hidden", "136", "--experts", "8", "--topk", "3"]
 
@@ -45,6 +45,22 @@ def test_bench_reports_every_call(device, capsys, tmp_path, flags):
 def test_bench_under_torchrun(device):
     output = torchrun(2, "-m", "fanfold", "bench", "--device", device, *SMALL, "--json")
     assert [figure["ranks"] for figure in json.loads(output)["figures"]] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "verdict"),
+    [
+        (["demo"], "matches the reference"),
+        (["bench", *SMALL], "custom    combine"),
+        (["selftest", "--round-trips", "20"], "selftest passed"),
+    ],
+    ids=["demo", "bench", "selftest"],
+)
+def test_commands_on_two_nodes(device, arguments, verdict):
+    options = "--device", device, "--domain-size", "2"
+    first, second = torchrun_on_nodes(2, 2, "-m", "fanfold", *arguments, *options)
+    assert verdict in first
+    assert verdict not in second
 
 
 IDS = np.array([[0, 1], [2, -1], [3, 3]])

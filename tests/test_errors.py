@@ -33,15 +33,15 @@ def dispatch(group, tokens=3, width=64, dtype=torch.bfloat16, ids=None, num_expe
         ("pad_multiple", (1, 2), ["pad_multiple", "has 1", "has 2"]),
     ],
 )
-def test_ranks_that_disagree(world, name, values, patterns, capacity):
+def test_ranks_that_disagree(few, name, values, patterns, capacity):
     def body(group):
         dispatch(group, capacity=capacity, **{name: values[group.rank]})
 
-    for outcome in world.run(2, outcome_of(body)):
+    for outcome in few.run(2, outcome_of(body)):
         assert_raised(outcome, fanfold.MismatchError, "rank 0", "rank 1", *patterns)
 
 
-def test_a_call_that_waits_raises_by_itself(world):
+def test_a_call_that_waits_raises_by_itself(few):
     def body(group):
         with pytest.raises(fanfold.MismatchError):
             dispatch(group, width=8 + group.rank)
@@ -49,37 +49,47 @@ def test_a_call_that_waits_raises_by_itself(world):
             dispatch(group)
         return True
 
-    assert world.run(2, body) == [True, True]
+    assert few.run(2, body) == [True, True]
 
 
-def test_ranks_in_different_operations(world):
+def test_ranks_in_different_operations(few):
     def body(group):
         rows, plan = dispatch(group)
         return group.combine(rows, plan) if group.rank == 0 else dispatch(group)
 
-    for outcome in world.run(2, outcome_of(body)):
+    for outcome in few.run(2, outcome_of(body)):
         assert_raised(outcome, fanfold.MismatchError, "operation", "combine", "dispatch")
 
 
-def test_ranks_with_different_plans(world):
+def test_ranks_with_different_plans(few):
     def body(group):
         made = [dispatch(group) for _ in range(2)]
         group.combine(*made[group.rank])
 
-    for outcome in world.run(2, outcome_of(body)):
+    for outcome in few.run(2, outcome_of(body)):
         assert_raised(outcome, fanfold.MismatchError, "the plan")
 
 
-def test_values_that_one_rank_leaves_out(world):
+def test_values_that_one_rank_leaves_out(few):
     def body(group):
         dispatch(group, values=torch.ones(3, 2, device=group.device) if group.rank else None)
 
-    for outcome in world.run(2, outcome_of(body)):
-        assert_raised(outcome, fanfold.MismatchError, "rank 1 expects values", "rank 0 passed none")
+    for outcome in few.run(2, outcome_of(body)):
+        assert_raised(outcome, fanfold.MismatchError, "rank 0 passed no values")
 
 
 @pytest.mark.parametrize("capacity", [None, 8])
-def test_a_rank_without_rows_may_leave_out_its_values(world, capacity):
+def test_values_travel_when_only_one_rank_waits_for_its_rows(few, capacity):
+    def body(group):
+        values = torch.full((3, 2), 1.0 + group.rank, device=group.device)
+        (_, rows), _ = dispatch(group, values=values, capacity=capacity if group.rank else 6)
+        return rows[:6].tolist()
+
+    assert few.run(2, body) == [[1, 1, 1, 2, 2, 2]] * 2
+
+
+@pytest.mark.parametrize("capacity", [None, 8])
+def test_a_rank_without_rows_may_leave_out_its_values(few, capacity):
     def body(group):
         rows, plan = dispatch(group, 1, ids=[[0, 1]], capacity=capacity)
         if group.rank == 1:
@@ -87,17 +97,17 @@ def test_a_rank_without_rows_may_leave_out_its_values(world, capacity):
         values = torch.arange(1, len(rows) + 1, device=group.device)
         return group.combine(rows, plan, values=values)[1].tolist()
 
-    assert world.run(2, body) == [[[1, 3]], 2]
+    assert few.run(2, body) == [[[1, 3]], 2]
 
 
 @pytest.mark.parametrize("capacity", [None, 16], ids=["waiting", "queued"])
 @pytest.mark.parametrize("value", [4, -2, 2**32, -(2**63)])
-def test_an_id_out_of_range(world, value, capacity):
+def test_an_id_out_of_range(few, value, capacity):
     def body(group):
         ids = [[0, 1], [2, 3], [0, value if group.rank == 1 else 1], [group.rank * 9, 0]]
         dispatch(group, 4, ids=ids, capacity=capacity)
 
-    for outcome in world.run(2, outcome_of(body)):
+    for outcome in few.run(2, outcome_of(body)):
         assert_raised(outcome, fanfold.RoutingError, f"rank 1, token 2 has expert id {value};")
 
 
@@ -109,18 +119,18 @@ def test_a_map_with_too_many_choices(threads):
         assert_raised(outcome, fanfold.RoutingError, "rank 0, token 1", "1024")
 
 
-def test_an_overflow(world):
-    for outcome in world.run(2, outcome_of(lambda g: dispatch(g, ids=[[0]] * 3, capacity=4))):
+def test_an_overflow(few):
+    for outcome in few.run(2, outcome_of(lambda g: dispatch(g, ids=[[0]] * 3, capacity=4))):
         assert_raised(outcome, fanfold.CapacityError, "rank 0 needs 6 rows", "capacity is 4")
 
 
-def test_dropping_keeps_the_first_rows(world):
+def test_dropping_keeps_the_first_rows(few):
     def body(group):
         rows, plan = dispatch(group, ids=[[0]] * 3, capacity=4, on_overflow="drop")
         y = group.combine(rows, plan)
         return len(rows), plan.num_dropped.item(), plan.tokens_per_expert.tolist(), y[:, 0].tolist()
 
-    assert world.run(2, body) == [(4, 2, [4, 0], [1, 1, 1]), (4, 0, [0, 0], [1, 0, 0])]
+    assert few.run(2, body) == [(4, 2, [4, 0], [1, 1, 1]), (4, 0, [0, 0], [1, 0, 0])]
 
 
 def on(group, *shape, dtype=torch.float32):
@@ -181,7 +191,7 @@ def test_a_call_that_all_ranks_refuse_costs_nothing(threads, name):
 
 @pytest.mark.parametrize("name", ["another token count", "a row too few", "uneven experts"])
 @pytest.mark.parametrize("retries", [False, True], ids=["stops", "retries"])
-def test_a_call_that_one_rank_refuses_fails_on_its_peers(world, name, retries):
+def test_a_call_that_one_rank_refuses_fails_on_its_peers(few, name, retries):
     kind, _, wrong_call = WRONG_CALLS[name]
 
     def body(group):
@@ -193,7 +203,7 @@ def test_a_call_that_one_rank_refuses_fails_on_its_peers(world, name, retries):
                 return None
         return group.combine(rows, plan)
 
-    outcomes = world.run(2, outcome_of(body))
+    outcomes = few.run(2, outcome_of(body))
     for outcome in outcomes[0 if retries else 1 :]:
         assert_raised(outcome, fanfold.MismatchError, "rank 0 refused")
 
@@ -204,22 +214,22 @@ def test_a_plan_of_another_group(device):
         second.combine(*dispatch(first))
 
 
-def test_a_peer_that_never_calls(world):
+def test_a_peer_that_never_calls(few):
     def body(group):
         return dispatch(group, num_experts=6) if group.rank != 2 else None
 
-    for outcome in world.run(3, outcome_of(body), timeout=0.3)[:2]:
+    for outcome in few.run(3, outcome_of(body), timeout=0.3)[:2]:
         assert_raised(outcome, fanfold.PeerTimeout, "^rank 2 ", "0.3 s")
 
 
-def test_a_peer_that_is_late_but_in_time(world):
+def test_a_peer_that_is_late_but_in_time(few):
     case = Case((4, 4))
 
     def body(group):
         time.sleep(1.0 * group.rank)
         return case.round_trip(group)
 
-    case.check(world.run(2, body, timeout=10))
+    case.check(few.run(2, body, timeout=10))
 
 
 def test_the_runner_raises_the_cause_and_frees_the_other_ranks(device):

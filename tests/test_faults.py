@@ -1,5 +1,6 @@
 """Dead peers, interrupts, crowded GPUs and very large calls."""
 
+import contextlib
 import os
 import pathlib
 import signal
@@ -125,12 +126,8 @@ def test_a_rank_may_leave_long_before_its_peer(processes):
     case.check(in_processes(2, task))
 
 
-def test_nothing_is_needed_at_run_time(tmp_path):
-    tmp_path.chmod(0o555)
-    kept = {name: os.environ[name] for name in ("PYTHONPATH",) if name in os.environ}
-    bare = {"HOME": str(tmp_path), "PATH": "", "CUDA_VISIBLE_DEVICES": "", **kept}
-    assert "on the CPU" in python("-m", "fanfold", "demo", "--tokens", "16", env=bare, cwd=tmp_path)
-    assert not list(tmp_path.iterdir())
+def test_nothing_is_needed_at_run_time(bare_machine):
+    assert "on the CPU" in python("-m", "fanfold", "demo", "--tokens", "16", **bare_machine)
 
 
 def test_a_failed_deferred_call_leaves_nan(threads):
@@ -218,38 +215,43 @@ def test_a_thousand_transfers_of_new_values(tokens, in_graph):
     assert wrong.tolist() == [0] * 4
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [2000, 8], ids=["ring", "direct"])
-def test_calls_run_on_whatever_sms_are_free(tokens):
-    """All but four SMs are held by calls whose peers come only when this call is done."""
-    case = Case((tokens,), 256, capacity=3 * tokens + 20, weighted=True)
-    (group,) = fanfold.Group.local(1, "cuda", sms=1000, timeout=TIMEOUT)
-    pairs = [fanfold.Group.local(2, "cuda", sms=group.sms // 2 - 2, timeout=TIMEOUT) for _ in "ab"]
-    trip = Replayable(group, case).capture()
+@contextlib.contextmanager
+def holding_most_sms():
+    """All but four SMs are held by calls whose peers come only when the block's work is done."""
+    sms = torch.cuda.get_device_properties().multi_processor_count // 2 - 2
+    pairs = [fanfold.Group.local(2, "cuda", sms=sms, timeout=TIMEOUT) for _ in "ab"]
     x = torch.ones(4096, 256, device="cuda")
     ids = torch.zeros(4096, 1, dtype=torch.int64, device="cuda")
     plans = [fanfold.run(pair, lambda member: member.dispatch(x, ids, 2)[1]) for pair in pairs]
     streams = [torch.cuda.Stream() for _ in range(5)]
-    outputs = [[], []]
 
     def hold(rank):
         for index, pair in enumerate(pairs):
             with torch.cuda.stream(streams[2 * rank + index]):
-                outputs[rank].append(pair[rank].dispatch(x, plans[index][rank])[0])
+                pair[rank].dispatch(x, plans[index][rank])
 
     # A first pass leaves memory with each stream, since allocating may wait for the device.
     hold(0), hold(1)
     torch.cuda.synchronize()
-    outputs = [[], []]
     hold(0)
     time.sleep(0.05)
     with torch.cuda.stream(streams[4]):
-        trip.graph.replay()
+        yield
     streams[4].synchronize()
     hold(1)
-    torch.cuda.synchronize()
-    for each in (group, *pairs[0], *pairs[1]):
-        each.check()
+    for group in (*pairs[0], *pairs[1]):
+        group.check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [2000, 8], ids=["ring", "direct"])
+def test_calls_run_on_whatever_sms_are_free(tokens):
+    case = Case((tokens,), 256, capacity=3 * tokens + 20, weighted=True)
+    (group,) = fanfold.Group.local(1, "cuda", sms=1000, timeout=TIMEOUT)
+    trip = Replayable(group, case).capture()
+    with holding_most_sms():
+        trip.graph.replay()
+    group.check()
     case.check(to_host([trip.results]))
 
 

@@ -10,7 +10,7 @@ from reference import assert_same_bits
 from worlds import outcome_of
 
 
-def test_replicas_share_an_expert_evenly_and_the_table_may_change(world):
+def test_replicas_share_an_expert_evenly_and_the_table_may_change(few):
     tables = [[0, 1], [0, 2], [0, -1]], [[2, 1], [1, -1], [-1, 0]]
 
     def body(group):
@@ -26,13 +26,13 @@ def test_replicas_share_an_expert_evenly_and_the_table_may_change(world):
             )
         return results
 
-    first, second = zip(*world.run(3, body), strict=True)
+    first, second = zip(*few.run(3, body), strict=True)
     assert [counts for counts, _ in first] == [[7, 21], [7, 3], [7, 0]]
     assert [counts for counts, _ in second] == [[3, 11], [10, 0], [0, 21]]
     assert all(sums == [2] * 7 + [1] for _, sums in first + second)
 
 
-def test_ranks_need_not_divide_the_experts(world):
+def test_ranks_need_not_divide_the_experts(few):
     def body(group):
         placement = fanfold.balance([1] * 8, 3, device=group.device)
         ids = torch.arange(8, device=group.device)[:, None]
@@ -41,16 +41,16 @@ def test_ranks_need_not_divide_the_experts(world):
         assert rows.flatten().tolist() == [expert for expert in experts for _ in range(3)]
         return group.combine(rows, plan).flatten().tolist()
 
-    assert world.run(3, body) == [list(range(8))] * 3
+    assert few.run(3, body) == [list(range(8))] * 3
 
 
-def test_ranks_with_different_tables(world):
+def test_ranks_with_different_tables(few):
     def body(group):
         ids = torch.zeros(1, 1, dtype=torch.int32, device=group.device)
         table = [[group.rank], [1 - group.rank]]
         group.dispatch(ids, ids, placement=fanfold.Placement(table, 2, group.device))
 
-    for outcome in world.run(2, outcome_of(body)):
+    for outcome in few.run(2, outcome_of(body)):
         assert isinstance(outcome, fanfold.MismatchError)
         assert "the placement" in str(outcome)
 

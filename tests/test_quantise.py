@@ -74,7 +74,7 @@ def check(world, case, name, scale_layout="rows", **group_options):
     ids=["ring", "pull", "push"],
 )
 def test_every_format_on_every_path(world, name, window_bytes, defer):
-    case = Case((40, 9), 2896, top_k=3, pad_multiple=4, capacity=200, defer=defer)
+    case = Case(world.spread(40, 9), 2896, top_k=3, pad_multiple=4, capacity=200, defer=defer)
     check(world, with_edge_values(case), name, window_bytes=window_bytes, sms=2)
 
 
@@ -98,7 +98,9 @@ def test_every_bfloat16_value(threads, name):
 )
 def test_scales_lie_as_gemms_read_them(world, name, scale_layout, layout, window_bytes):
     capacity = 128 if layout == "strided" else 210
-    case = Case((50, 33), 656, top_k=3, pad_multiple=16, capacity=capacity, layout=layout)
+    case = Case(
+        world.spread(50, 33), 656, top_k=3, pad_multiple=16, capacity=capacity, layout=layout
+    )
     for strides in check(
         world, with_edge_values(case), name, scale_layout, window_bytes=window_bytes
     ):
@@ -107,17 +109,17 @@ def test_scales_lie_as_gemms_read_them(world, name, scale_layout, layout, window
 
 
 def test_scales_that_the_caller_made_can_lie_in_columns(world):
-    case = Case((13, 6), 32)
+    case = Case(world.spread(13, 6), 32)
     scales = [random_rows(n, 5, torch.float32, n) for n in case.tokens]
 
     def body(group):
         x = case.x[group.rank].to(group.device), scales[group.rank].to(group.device)
         (_, rows), _ = group.dispatch(
-            x, case.routings[group.rank].to(group.device), 4, scale_layout="columns"
+            x, case.routings[group.rank].to(group.device), case.num_experts, scale_layout="columns"
         )
         return rows, rows.stride(0)
 
-    for rank, (rows, stride) in enumerate(world.run(2, body)):
+    for rank, (rows, stride) in enumerate(world.run(case.ranks, body)):
         assert_same_bits(rows, reference.dispatch(scales, case.layouts[rank]))
         assert stride == 1
 
@@ -131,7 +133,7 @@ def test_scales_that_the_caller_made_can_lie_in_columns(world):
         ("nvfp4", "swizzled", 0.13),
     ],
 )
-def test_rows_decode_and_gradients_pass_straight_through(world, name, scale_layout, error):
+def test_rows_decode_and_gradients_pass_straight_through(few, name, scale_layout, error):
     case = Case((20, 11), 272, routing_kind="distinct")
 
     def body(group):
@@ -145,7 +147,7 @@ def test_rows_decode_and_gradients_pass_straight_through(world, name, scale_layo
         group.combine(decoded, plan).backward(x.detach())
         return decoded, x.grad
 
-    for rank, (decoded, gradient) in enumerate(world.run(2, body)):
+    for rank, (decoded, gradient) in enumerate(few.run(2, body)):
         expected = reference.dispatch(case.x, case.layouts[rank]).float()
         assert (decoded - expected).norm() < error * expected.norm()
         assert_same_bits(gradient, 2 * case.x[rank])
@@ -171,11 +173,11 @@ def test_what_cannot_be_quantised_is_refused(device, width, dtype, options, patt
         group.dispatch(torch.ones(2, width, dtype=dtype, device=device), ids, 1, **options)
 
 
-def test_ranks_must_share_the_global_scale(world):
+def test_ranks_must_share_the_global_scale(few):
     def body(group):
         Case((2, 2), 32).dispatch(group, quantise="nvfp4", global_scale=1 + group.rank)
 
-    for outcome in world.run(2, outcome_of(body)):
+    for outcome in few.run(2, outcome_of(body)):
         assert isinstance(outcome, fanfold.MismatchError)
         assert "global scale of 2" in str(outcome)
 

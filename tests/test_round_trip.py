@@ -57,11 +57,13 @@ def test_any_round_trip_is_exact(world):
 @pytest.mark.parametrize("dtype", SUMMED, ids=str)
 @pytest.mark.parametrize("weighted", [False, True], ids=["plain", "weighted"])
 def test_model_sized_rows_pass_through_the_ring_many_times(world, dtype, weighted):
-    case = Case((150, 90), 7168, 4, 6, dtype, 8, routing_kind="distinct", weighted=weighted)
+    case = Case(
+        world.spread(150, 90), 7168, 4, 6, dtype, 8, routing_kind="distinct", weighted=weighted
+    )
     case.verify(world, window_bytes=2 << 20, sms=2)
 
 
-def test_row_order_is_expert_then_rank_then_token_then_choice(world):
+def test_row_order_is_expert_then_rank_then_token_then_choice(few):
     ids = [[[3, 0], [0, 0]], [[1, 0], [-1, 3]]]
 
     def body(group):
@@ -70,7 +72,7 @@ def test_row_order_is_expert_then_rank_then_token_then_choice(world):
         rows, plan = group.dispatch(x, routing, num_experts=4, pad_multiple=3)
         return rows.flatten().tolist(), plan.tokens_per_expert.tolist(), plan.offsets.tolist()
 
-    assert world.run(2, body) == [
+    assert few.run(2, body) == [
         ([1, 2, 2, 11, 0, 0, 11, 0, 0], [4, 1], [6, 9]),
         ([1, 12, 0], [0, 2], [0, 3]),
     ]
@@ -78,7 +80,7 @@ def test_row_order_is_expert_then_rank_then_token_then_choice(world):
 
 @pytest.mark.parametrize("top_k", [0, 1, 16, 33, 100])
 def test_any_top_k(world, top_k):
-    Case((9, 5), 264, 32, top_k, weighted=True).verify(world)
+    Case(world.spread(9, 5), 264, 32, top_k, weighted=True).verify(world)
 
 
 def test_the_largest_top_k_and_expert_count(threads):
@@ -106,7 +108,7 @@ def test_many_tokens_are_numbered_across_tiles(threads):
 
 
 def test_rows_wider_than_the_window(world):
-    Case((3, 2), 300_000, weighted=True, with_values=True, pad_multiple=2).verify(
+    Case(world.spread(3, 2), 300_000, weighted=True, with_values=True, pad_multiple=2).verify(
         world, window_bytes=fanfold.MIN_WINDOW_BYTES + (128 << 10)
     )
 
@@ -117,7 +119,7 @@ def test_rows_wider_than_the_window(world):
     ids=str,
 )
 def test_dispatch_moves_any_type_and_shape_in_a_tuple(world, dtype):
-    case = Case((21, 8), pad_multiple=4)
+    case = Case(world.spread(21, 8), pad_multiple=4)
 
     def body(group):
         tokens = [
@@ -129,12 +131,12 @@ def test_dispatch_moves_any_type_and_shape_in_a_tuple(world, dtype):
             for n, x in zip(case.tokens, case.x, strict=True)
         ]
         x = tuple(array.to(group.device) for array in tokens[group.rank])
-        rows, _ = group.dispatch(x, case.routings[group.rank].to(group.device), 4, 4)
+        rows, _ = group.dispatch(x, case.routings[group.rank].to(group.device), case.num_experts, 4)
         for array, sent in zip(rows, zip(*tokens, strict=True), strict=True):
             assert_same_bits(array, reference.dispatch(sent, case.layouts[group.rank]))
         return type(rows)
 
-    assert world.run(2, body) == [tuple, tuple]
+    assert world.run(case.ranks, body) == [tuple] * case.ranks
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -160,11 +162,18 @@ def test_every_16_bit_value_sums_as_in_fp32(threads, dtype, weight):
 @pytest.mark.parametrize("capacity", [None, 60])
 def test_the_layout_by_token_names_each_rows_local_experts(world, kind, capacity):
     case = Case(
-        (19, 11), 8, 3, 4, routing_kind=kind, layout="token", capacity=capacity, pad_multiple=8
+        world.spread(19, 11),
+        8,
+        3,
+        4,
+        routing_kind=kind,
+        layout="token",
+        capacity=capacity,
+        pad_multiple=8,
     )
 
     for rank, chosen in enumerate(
-        world.run(2, lambda group: case.dispatch(group)[1].local_experts)
+        world.run(case.ranks, lambda group: case.dispatch(group)[1].local_experts)
     ):
         expected = torch.full_like(chosen, False if kind == "map" else -1)
         for row, source in enumerate(case.layouts[rank].sources):
@@ -182,5 +191,6 @@ def test_ranks_with_different_sms_work_together(processes):
 
 
 def test_ranks_may_differ_in_top_k_and_in_the_form_of_their_routing(world):
-    routings = [torch.tensor([[0, 3, 2]] * 5), torch.tensor([[True, False, False, True]] * 2)]
-    Case((5, 2), routings=routings, weighted=True, with_values=True).verify(world)
+    tokens = world.spread(5, 2)
+    routings = world.spread([[0, 3, 2]] * 5, [[True, False, False, True] * (len(tokens) // 2)] * 2)
+    Case(tokens, routings=routings, weighted=True, with_values=True).verify(world)

@@ -20,7 +20,7 @@ def run_in_turn(world, cases, **options):
 
 
 def test_token_counts_differ_between_ranks_and_calls(world):
-    run_in_turn(world, [Case((5, 1, 67)), Case((5, 900, 2))])
+    run_in_turn(world, [Case(world.spread(5, 1, 67)), Case(world.spread(5, 900, 2))])
 
 
 def test_empty_ranks(world):
@@ -29,9 +29,14 @@ def test_empty_ranks(world):
     run_in_turn(
         world,
         [
-            Case((0, 3), routings=[nothing, [[0]] * 3]),
-            Case((0, 0), weighted=True, with_values=True),
-            Case((4, 4), routings=[to_rank_0] * 2, weighted=True, with_values=True),
+            Case(world.spread(0, 3), routings=world.spread(nothing, [[0]] * 3)),
+            Case(world.spread(0, 0), weighted=True, with_values=True),
+            Case(
+                world.spread(4, 4),
+                routings=world.spread(to_rank_0, to_rank_0),
+                weighted=True,
+                with_values=True,
+            ),
         ],
     )
 
@@ -41,8 +46,8 @@ def test_no_expert_and_repeated_experts(world):
     run_in_turn(
         world,
         [
-            Case((3, 3), routings=[skipping] * 2),
-            Case((1, 1), routings=[[[2, 2]]] * 2, weighted=True),
+            Case(world.spread(3, 3), routings=world.spread(skipping, skipping)),
+            Case(world.spread(1, 1), routings=world.spread([[2, 2]], [[2, 2]]), weighted=True),
         ],
     )
 
@@ -67,7 +72,11 @@ def test_the_smallest_ring_carries_any_skew(threads):
 
 
 def test_plans_can_be_used_in_any_order_and_with_any_width(world):
-    a, b, c = Case((9, 4), seed=1), Case((2, 30), 40, seed=2), Case((7, 7), top_k=3, seed=3)
+    a, b, c = (
+        Case(world.spread(9, 4), seed=1),
+        Case(world.spread(2, 30), 40, seed=2),
+        Case(world.spread(7, 7), top_k=3, seed=3),
+    )
     fresh = [random_rows(count, 300, torch.float32, count) for count in a.tokens]
 
     def body(group):
@@ -76,7 +85,7 @@ def test_plans_can_be_used_in_any_order_and_with_any_width(world):
         rows, same_plan = group.dispatch(fresh[group.rank].to(group.device), plan_a)
         return sums, rows, same_plan is plan_a
 
-    for rank, (sums, rows, same_plan) in enumerate(world.run(2, body)):
+    for rank, (sums, rows, same_plan) in enumerate(world.run(a.ranks, body)):
         for case, y in zip((c, a, b), sums, strict=True):
             case.check_sums(rank, y)
         assert_same_bits(rows, reference.dispatch(fresh, a.layouts[rank]))
@@ -84,23 +93,26 @@ def test_plans_can_be_used_in_any_order_and_with_any_width(world):
 
 
 def test_changing_a_plans_tensors_or_its_routing_does_not_change_the_plan(world):
-    case = Case((9, 4), pad_multiple=4)
+    case = Case(world.spread(9, 4), pad_multiple=4)
 
     def body(group):
         x, ids = case.x[group.rank].to(group.device), case.routings[group.rank].to(group.device)
         ids = ids.clone()
-        _, plan = group.dispatch(x, ids, 4, 4)
+        _, plan = group.dispatch(x, ids, case.num_experts, 4)
         for tensor in (plan.offsets, plan.tokens_per_expert, ids):
             tensor.fill_(10**6)
         return group.dispatch(x, plan)[0]
 
-    for rank, rows in enumerate(world.run(2, body)):
+    for rank, rows in enumerate(world.run(case.ranks, body)):
         case.check_rows(rank, rows)
 
 
 @pytest.mark.parametrize("late_rank", [0, 1])
 def test_delays_change_no_bit_and_no_earlier_output(world, late_rank):
-    case, other = Case((40, 25), 512, weighted=True), Case((3, 50), 96, seed=1)
+    case, other = (
+        Case(world.spread(40, 25), 512, weighted=True),
+        Case(world.spread(3, 50), 96, seed=1),
+    )
 
     def body(group):
         results = []
@@ -109,48 +121,47 @@ def test_delays_change_no_bit_and_no_earlier_output(world, late_rank):
             results.append(step.round_trip(group))
         return results
 
-    results = world.run(2, body, window_bytes=fanfold.MIN_WINDOW_BYTES)
+    results = world.run(case.ranks, body, window_bytes=fanfold.MIN_WINDOW_BYTES)
     for index, step in enumerate((case, other, case, other)):
         step.check([rank[index] for rank in results])
 
 
-@pytest.mark.parametrize(
-    "untidy",
-    [
-        lambda x: torch.cat([x, x, x], 1)[:, 64:128],
-        lambda x: x.T.contiguous().T,
-        lambda x: x[:1].expand_as(x),
-        lambda x: x[0, 0].expand_as(x),
-        lambda x: torch.cat([x.flatten()[:1], x.flatten()])[1:].view_as(x),
-        lambda x: torch.complex(x.float(), x.float()).conj().imag,
-    ],
-    ids=["column slice", "transpose", "repeated row", "repeated element", "2 bytes in", "negated"],
-)
+UNTIDY = {
+    "column slice": lambda x: torch.cat([x, x, x], 1)[:, 64:128],
+    "transpose": lambda x: x.T.contiguous().T,
+    "repeated row": lambda x: x[:1].expand_as(x),
+    "repeated element": lambda x: x[0, 0].expand_as(x),
+    "2 bytes in": lambda x: torch.cat([x.flatten()[:1], x.flatten()])[1:].view_as(x),
+    "negated": lambda x: torch.complex(x.float(), x.float()).conj().imag,
+}
+
+
+@pytest.mark.parametrize("untidy", UNTIDY.values(), ids=UNTIDY)
 def test_strides_and_alignment_do_not_matter(world, untidy):
-    case = Case((12, 5), 64, routing_kind="distinct")
+    case = Case(world.spread(12, 5), 64, routing_kind="distinct")
 
     def body(group):
         ids, weights = (a[group.rank].to(group.device) for a in (case.routings, case.numbers))
         x = untidy(case.x[group.rank].to(group.device))
-        rows, plan = group.dispatch(x, ids.T.contiguous().T, 4)
+        rows, plan = group.dispatch(x, ids.T.contiguous().T, case.num_experts)
         out = untidy(rows)
         y = group.combine(out, plan, weights.double().T.contiguous().T)
-        tidy_rows, _ = group.dispatch(x.clone().contiguous(), ids, 4)
+        tidy_rows, _ = group.dispatch(x.clone().contiguous(), ids, case.num_experts)
         return rows, tidy_rows, y, group.combine(out.clone().contiguous(), plan, weights)
 
-    for rows, tidy_rows, y, tidy_y in world.run(2, body):
+    for rows, tidy_rows, y, tidy_y in world.run(case.ranks, body):
         assert_same_bits(rows, tidy_rows)
         assert_same_bits(y, tidy_y)
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int16, torch.int32], ids=str)
 def test_any_integer_type_of_ids(world, dtype):
-    ids = Case((6, 9), routing_kind="distinct").routings
-    Case((6, 9), routings=[routing.to(dtype) for routing in ids]).verify(world)
+    ids = Case(world.spread(6, 9), routing_kind="distinct").routings
+    Case(world.spread(6, 9), routings=[routing.to(dtype) for routing in ids]).verify(world)
 
 
 def test_a_registered_tensor_may_be_overwritten_as_soon_as_its_call_is_done(world):
-    case = Case((60, 3), 1024, top_k=1, routing_kind="distinct")
+    case = Case(world.spread(60, 3), 1024, top_k=1, routing_kind="distinct")
 
     def body(group):
         x = group.empty(case.x[group.rank].shape, dtype=case.dtype)
@@ -158,7 +169,9 @@ def test_a_registered_tensor_may_be_overwritten_as_soon_as_its_call_is_done(worl
         results = []
         for _ in range(10):
             rows, plan = group.dispatch(
-                x.copy_(case.x[group.rank]), case.routings[group.rank].to(group.device), 4
+                x.copy_(case.x[group.rank]),
+                case.routings[group.rank].to(group.device),
+                case.num_experts,
             )
             x.fill_(torch.nan)
             y = group.combine(out.copy_(case.expert_output(group.rank)), plan)
@@ -166,7 +179,7 @@ def test_a_registered_tensor_may_be_overwritten_as_soon_as_its_call_is_done(worl
             results.append((rows, y))
         return results
 
-    for rank, results in enumerate(world.run(2, body)):
+    for rank, results in enumerate(world.run(case.ranks, body)):
         for rows, y in results:
             case.check_rows(rank, rows)
             case.check_sums(rank, y)

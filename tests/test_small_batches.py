@@ -24,7 +24,7 @@ WINDOW = 8 << 20
     [((1, 16, 0), 7168), ((3, 400, 1), 256), ((2, 30, 5), 7168), ((60, 60, 60), 7168)],
     ids=["all small", "one has many tokens", "one has many bytes", "all have many bytes"],
 )
-def test_both_paths_and_any_mix_give_the_same_bits(world, tokens, width, capacity, weighted):
+def test_both_paths_and_any_mix_give_the_same_bits(few, tokens, width, capacity, weighted):
     case = Case(
         tokens, width, 4, 4, pad_multiple=8, capacity=capacity, weighted=weighted, with_values=True
     )
@@ -35,14 +35,14 @@ def test_both_paths_and_any_mix_give_the_same_bits(world, tokens, width, capacit
         x, values = (array[group.rank].to(group.device) for array in (case.x, case.numbers))
         return rows, y, group.dispatch(x, plan, values=values)[0]
 
-    for rank, (rows, y, again) in enumerate(world.run(3, body, window_bytes=WINDOW, sms=3)):
+    for rank, (rows, y, again) in enumerate(few.run(3, body, window_bytes=WINDOW, sms=3)):
         case.check_rows(rank, rows)
         case.check_sums(rank, y)
         case.check_rows(rank, again)
 
 
 @pytest.mark.parametrize(("tokens", "width"), [((5, 7), 64), ((5, 7), 7), ((900, 3000), 64)])
-def test_ranks_may_differ_in_whether_they_wait_defer_or_weight(world, tokens, width):
+def test_ranks_may_differ_in_whether_they_wait_defer_or_weight(few, tokens, width):
     case = Case(tokens, width)
 
     def body(group):
@@ -59,7 +59,7 @@ def test_ranks_may_differ_in_whether_they_wait_defer_or_weight(world, tokens, wi
         group.receive()
         return results
 
-    for rank, results in enumerate(world.run(2, body)):
+    for rank, results in enumerate(few.run(2, body)):
         for rows, y in results:
             case.check_rows(rank, rows)
             case.check_sums(rank, y)
@@ -96,7 +96,7 @@ def test_a_deferred_call_does_not_wait_for_a_peer(threads, tokens):
         case.check_sums(rank, y)
 
 
-def test_a_batch_that_fits_has_left_when_its_send_is_done(world):
+def test_a_batch_that_fits_has_left_when_its_send_is_done(one_domain):
     case = Case((128, 100), 512, 4, 8, capacity=2000, weighted=True, invariant=True)
     window_bytes = fanfold.window_bytes_for(2, 128, 8, 8, 1024)
 
@@ -113,17 +113,17 @@ def test_a_batch_that_fits_has_left_when_its_send_is_done(world):
         group.receive()
         return rows, into
 
-    for rank, (rows, y) in enumerate(world.run(2, body, window_bytes=window_bytes)):
+    for rank, (rows, y) in enumerate(one_domain.run(2, body, window_bytes=window_bytes)):
         case.check_rows(rank, rows)
         case.check_sums(rank, y)
 
 
-def test_the_strided_layout_raises_for_the_expert_that_overflows(world):
+def test_the_strided_layout_raises_for_the_expert_that_overflows(few):
     def body(group):
         ids = torch.tensor([[2], [2], [0]], device=group.device)
         group.dispatch(ids, ids, 4, capacity=3, layout="strided")
 
-    for outcome in world.run(2, outcome_of(body)):
+    for outcome in few.run(2, outcome_of(body)):
         assert isinstance(outcome, fanfold.CapacityError)
         assert "rank 1 needs 4 rows for one expert but its capacity is 3" in str(outcome)
 
@@ -142,7 +142,7 @@ def without(case, rank):
 @pytest.mark.parametrize(
     "summing", [{}, {"weighted": True}, {"weighted": True, "invariant": True}], ids=str
 )
-def test_a_masked_rank_is_left_out(world, summing):
+def test_a_masked_rank_is_left_out(one_domain, summing):
     case = Case((6, 9, 4), 520, top_k=4, capacity=90, pad_multiple=4, with_values=True, **summing)
     left = without(case, 1)
 
@@ -153,13 +153,13 @@ def test_a_masked_rank_is_left_out(world, summing):
         rows, plan = case.dispatch(group)
         return rows, left.combine(group, plan)
 
-    results = world.run(3, body, on_timeout="mask", sms=2)
+    results = one_domain.run(3, body, on_timeout="mask", sms=2)
     for rank in (0, 2):
         left.check_rows(rank, results[rank][0])
         left.check_sums(rank, results[rank][1])
 
 
-def test_a_rank_that_times_out_is_masked_and_corrupts_nothing_when_it_wakes(world):
+def test_a_rank_that_times_out_is_masked_and_corrupts_nothing_when_it_wakes(one_domain):
     case = Case((6, 9, 4), 520, top_k=4, capacity=90, weighted=True)
     left = without(case, 1)
 
@@ -174,7 +174,7 @@ def test_a_rank_that_times_out_is_masked_and_corrupts_nothing_when_it_wakes(worl
         return results, group.mask.tolist()
 
     with warnings.catch_warnings(action="ignore"):
-        outcomes = world.run(3, body, on_timeout="mask", timeout=0.7, sms=2)
+        outcomes = one_domain.run(3, body, on_timeout="mask", timeout=0.7, sms=2)
     assert [mask for _, mask in outcomes] == [[0, 1, 0], [1, 0, 1], [0, 1, 0]]
     for rank in (0, 2):
         for index, (rows, y) in enumerate(outcomes[rank][0]):

@@ -1,7 +1,10 @@
 """Ways to run one function on every rank: as threads of this process, or a process each."""
 
+import concurrent.futures
+import itertools
 import multiprocessing
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -15,6 +18,12 @@ from torch.utils._pytree import tree_map_only
 import fanfold
 
 TIMEOUT = float(os.environ.get("FANFOLD_TEST_TIMEOUT", 20))
+ON_LOOPBACK = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_NET": "Socket",
+    "NCCL_IB_DISABLE": "1",
+}
 
 
 def to_host(result):
@@ -41,7 +50,16 @@ def _options_for(rank, options):
     }
 
 
-class Threads:
+class World:
+    #: None for one domain.
+    domain_size = None
+
+    def spread(self, *per_rank):
+        """A value for each rank of a group: these, or as many in turn as the world has ranks."""
+        return per_rank
+
+
+class Threads(World):
     rank_counts = (1, 2, 3, 4, 5, 8)
 
     def __init__(self, device, **options):
@@ -57,9 +75,8 @@ class Threads:
 
 
 def _serve(rank, ranks, store, connection):
-    # Lets symmetric memory put several ranks on one GPU.
-    os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    # NCCL takes several ranks on one GPU if each claims to be on a host of its own.
+    os.environ.update(ON_LOOPBACK, NCCL_HOSTID=f"rank-{rank}")
     torch.set_num_threads(1)
     if torch.cuda.is_available():
         torch.cuda.set_device(rank % torch.cuda.device_count())
@@ -136,10 +153,25 @@ def python(*arguments, **options):
 def torchrun(processes, *arguments):
     on_loopback = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
     launcher = "-m", "torch.distributed.run", f"--nproc-per-node={processes}", *on_loopback
-    return python(*launcher, *arguments, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    return python(*launcher, *arguments, env=os.environ | ON_LOOPBACK)
 
 
-class Processes:
+def torchrun_on_nodes(nodes, processes, *arguments):
+    """What each of several launchers prints. They stand for nodes, and meet on the loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+
+    def launch(node):
+        sizes = f"--nnodes={nodes}", f"--node-rank={node}", f"--nproc-per-node={processes}"
+        place = "--master-addr=127.0.0.1", f"--master-port={port}"
+        launcher = "-m", "torch.distributed.run", *sizes, *place
+        return python(*launcher, *arguments, env=os.environ | ON_LOOPBACK)
+
+    with concurrent.futures.ThreadPoolExecutor(nodes) as pool:
+        return list(pool.map(launch, range(nodes)))
+
+
+class Processes(World):
     rank_counts = (2, 3, 4)
 
     def __init__(self, device):
@@ -154,3 +186,49 @@ class Processes:
                 return body(group)
 
         return in_processes(ranks, task)
+
+
+#: In each process, the group that the last test left sound, by its options.
+_kept = {}
+
+
+def _in_kept_group(device, options, body):
+    key = device, tuple(sorted(options.items()))
+    group = _kept.pop(key, None) or fanfold.Group(None, device, **options)
+    result = to_host(body(group))
+    try:
+        group.check()
+        is_sound = True
+    except fanfold.Error:
+        is_sound = False
+    verdicts = [None] * group.num_ranks
+    dist.all_gather_object(verdicts, is_sound)
+    if all(verdicts):
+        _kept[key] = group
+    else:
+        group.close()
+    if len(_kept) > 4:
+        _kept.pop(next(iter(_kept))).close()
+    return result
+
+
+class Domains(World):
+    """Processes in several domains. Without a `count`, there are as many as a test asks for."""
+
+    def __init__(self, device, count=None, size=1):
+        self.device, self.domain_size, self._ranks = device, size, count and count * size
+        self.rank_counts = (self._ranks,) if count else (2, 3)
+
+    def spread(self, *per_rank):
+        return tuple(itertools.islice(itertools.cycle(per_rank), self._ranks or len(per_rank)))
+
+    def run(self, ranks, body, **options):
+        """NCCL takes seconds to connect, so tests share groups too."""
+        assert ranks == (self._ranks or ranks)
+        device, options = (
+            self.device,
+            {"timeout": TIMEOUT, "domain_size": self.domain_size, **options},
+        )
+        return in_processes(
+            ranks, lambda rank: _in_kept_group(device, _options_for(rank, options), body)
+        )

@@ -1,6 +1,7 @@
 """The fanfold groups behind a buffer."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,8 @@ import torch.distributed as dist
 
 import fanfold
 
-TOKEN_BITS = 24
+TOKEN_BITS = 32
+DOMAIN_SIZE_VARIABLE = "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN"
 _READY_SOURCES = 1 << 15
 
 
@@ -25,29 +27,35 @@ class Groups:
             self._groups = {"cpu": ranks, "cuda": ranks}
         else:
             self.rank, self.size = ranks.rank(), ranks.size()
+            self._options["domain_size"] = _stated_domain_size()
+
+    @property
+    def domain_size(self) -> int:
+        """Collective, unless a group has been made or the size is stated."""
+        if self._groups:
+            return self.default().domain_size
+        assert isinstance(self._ranks, dist.ProcessGroup)
+        size: int = self._options["domain_size"] or fanfold.find_domain_size(self._ranks)
+        return size
 
     def connect(self) -> "Groups":
         """Makes the default group now, so that a CUDA graph can capture the first call."""
-        # If the GPUs cannot form a group, CPU tensors still work, and the first CUDA tensor meets
-        # the error again.
-        with contextlib.suppress(fanfold.Error):
-            device = self.default().device
-            self._sources[device.type] = self.sources(_READY_SOURCES, device)
+        device = self.default().device
+        self._sources[device.type] = self.sources(_READY_SOURCES, device)
         return self
 
     def sources(self, count: int, device: torch.device) -> torch.Tensor:
-        """An int32 for each token that names it and this rank, to send along with the rows."""
+        """An int64 for each token that names it and this rank, to send along with the rows."""
         ready = self._sources.get(device.type)
         if ready is not None and count <= _READY_SOURCES:
             return ready[:count]
-        require(count <= 1 << TOKEN_BITS, f"{count} tokens are more than 2^{TOKEN_BITS}")
         first = self.rank << TOKEN_BITS
-        return torch.arange(first, first + count, dtype=torch.int32, device=device)
+        return torch.arange(first, first + count, device=device)
 
     def default(self) -> fanfold.Group:
         """The group that is in use, or else the one for this machine's default device."""
         latest = next(reversed(self._groups.values()), None)
-        return latest or self._on("cuda" if torch.cuda.is_available() else "cpu")
+        return latest or self._on(fanfold.default_device().type)
 
     def _on(self, kind: str) -> fanfold.Group:
         if kind not in self._groups:
@@ -71,6 +79,16 @@ class Groups:
     def close(self) -> None:
         for group in self._groups.values():
             group.close()
+
+
+def _stated_domain_size() -> int | None:
+    text = os.environ.get(DOMAIN_SIZE_VARIABLE, "").strip()
+    require(not text or text.isdecimal(), f"{DOMAIN_SIZE_VARIABLE} is {text!r}, not a rank count")
+    return int(text) if text else None
+
+
+def token_of(sources: torch.Tensor) -> torch.Tensor:
+    return (sources & (1 << TOKEN_BITS) - 1).int()
 
 
 def require(holds: object, message: str) -> None:

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 import fanfold
-from deep_ep._groups import TOKEN_BITS, Groups, histogram, require, require_ids
+from deep_ep._groups import TOKEN_BITS, Groups, histogram, require, require_ids, token_of
 from deep_ep._streams import CommStream
 from deep_ep.low_latency import LowLatencyCalls
 from deep_ep.utils import Config, EventHandle, EventOverlap
@@ -114,10 +114,10 @@ class Buffer(LowLatencyCalls):
     ) -> tuple[Any, ...]:
         """Returns tokens per rank, per node and per expert, is_token_in_rank and an event."""
         ranks = self.group_size
-        require_ids(topk_idx)
-        require(
-            num_experts % ranks == 0, f"{num_experts} experts do not divide among {ranks} ranks"
-        )
+        # The dispatch that was to follow will not, and the peers must not pair theirs with another.
+        with self._groups.checking(topk_idx):
+            require_ids(topk_idx)
+            _require_even(num_experts, ranks)
 
         def call() -> tuple[Any, ...]:
             servers = topk_idx.long() // (num_experts // ranks)
@@ -159,7 +159,10 @@ class Buffer(LowLatencyCalls):
                 require(topk_idx is None, "a dispatch with a handle takes no topk_idx")
                 plan = _plan_of(handle)
             else:
-                _check_layout(self.group_size, is_token_in_rank, num_tokens_per_expert, topk_idx)
+                tokens = len(x[0] if isinstance(x, tuple) else x)
+                _check_layout(
+                    self.group_size, tokens, is_token_in_rank, num_tokens_per_expert, topk_idx
+                )
                 require(
                     topk_idx is not None or not num_worst_tokens, "num_worst_tokens needs topk_idx"
                 )
@@ -217,11 +220,11 @@ class Buffer(LowLatencyCalls):
             indices = topk_rows[0] - self.rank * each
             is_local = real[:, None] & (indices >= 0) & (indices < each)
             indices, weights = indices.where(is_local, -1), topk_rows[1].where(is_local, 0)
-        prefix = sources.new_zeros((self.group_size, self.group_size))
+        prefix = sources.new_zeros((self.group_size, self.group_size), dtype=torch.int32)
         prefix[:, self.rank] = histogram(
             (sources >> TOKEN_BITS).where(real, -1), self.group_size
         ).cumsum(0)
-        handle = _Handle((prefix, None, None, sources & (1 << TOKEN_BITS) - 1, in_rank, None))
+        handle = _Handle((prefix, None, None, token_of(sources), in_rank, None))
         handle.plan = plan
         return rows if isinstance(x, tuple) else rows[0], indices, weights, handle
 
@@ -253,16 +256,24 @@ def _plan_of(handle: object) -> fanfold.Plan:
     return handle.plan
 
 
+def _require_even(experts: int, ranks: int) -> None:
+    require(
+        experts > 0 and experts % ranks == 0, f"{experts} experts do not divide among {ranks} ranks"
+    )
+
+
 def _check_layout(
-    ranks: int, in_rank: Tensor | None, per_expert: Tensor | None, topk_idx: Tensor | None
+    ranks: int,
+    tokens: int,
+    in_rank: Tensor | None,
+    per_expert: Tensor | None,
+    topk_idx: Tensor | None,
 ) -> None:
     if in_rank is None or per_expert is None:
         raise ValueError("pass is_token_in_rank and num_tokens_per_expert, or a handle")
     require(in_rank.shape[1:] == (ranks,), f"is_token_in_rank must be [tokens, {ranks}]")
-    experts = len(per_expert)
-    require(
-        experts and experts % ranks == 0, f"{experts} experts do not divide among {ranks} ranks"
-    )
+    require(len(in_rank) == tokens, f"x has {tokens} tokens, and is_token_in_rank {len(in_rank)}")
+    _require_even(len(per_expert), ranks)
     if topk_idx is not None:
         require_ids(topk_idx, len(in_rank))
 

@@ -17,7 +17,9 @@ Ranks = dist.ProcessGroup | fanfold.Group
 
 def get_physical_domain_size(group: Ranks) -> tuple[int, int]:
     """Domains, and ranks in each."""
-    return 1, Groups(group).size
+    groups = Groups(group)
+    size = groups.domain_size
+    return groups.size // size, size
 
 
 def get_logical_domain_size(group: Ranks, allow_hybrid_mode: bool = True) -> tuple[int, int]:
@@ -59,9 +61,10 @@ class ElasticBuffer:
             num_max_tokens_per_rank,
             num_allocated_qps,
         )
-        self.rank_idx = self.scaleup_rank_idx = self._groups.rank
-        self.num_ranks = self.num_scaleup_ranks = self._groups.size
-        self.scaleout_rank_idx, self.num_scaleout_ranks = 0, 1
+        self.rank_idx, self.num_ranks = self._groups.rank, self._groups.size
+        self.num_scaleup_ranks = size = self._groups.domain_size
+        self.num_scaleout_ranks = self.num_ranks // size
+        self.scaleout_rank_idx, self.scaleup_rank_idx = divmod(self.rank_idx, size)
 
     @staticmethod
     def get_buffer_size_hint(
@@ -181,7 +184,13 @@ class ElasticBuffer:
             )
             end = len(sent) + len(records)
             made = EPHandle(
-                *(plan, arrays[len(sent) : end], self.rank_idx, self.num_ranks, syncs),
+                *(
+                    plan,
+                    arrays[len(sent) : end],
+                    self.rank_idx,
+                    self.num_ranks,
+                    syncs,
+                ),
                 *(ids.clone() if do_handle_copy else ids, do_expand, experts, alignment, most),
                 num_sms or self.get_theoretical_num_sms(experts, ids.shape[1]),
             )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 
 import fanfold
-from deep_ep._groups import TOKEN_BITS, histogram
+from deep_ep._groups import TOKEN_BITS, histogram, token_of
 
 Tensor = torch.Tensor
 
@@ -67,9 +67,11 @@ class EPHandle:
     def recv_src_metadata(self) -> Tensor:
         """[tokens, 2 + top-k]. Reading it waits for the device."""
         sources = self.tensors[0]
-        metadata = sources.new_full((self.num_recv_tokens, 2 + self.topk_idx.shape[1]), -1)
+        metadata = sources.new_full(
+            (self.num_recv_tokens, 2 + self.topk_idx.shape[1]), -1, dtype=torch.int32
+        )
         tokens = sources[self._leads_its_token()].sort().values
-        owners, indices = tokens >> TOKEN_BITS, tokens & (1 << TOKEN_BITS) - 1
+        owners, indices = tokens >> TOKEN_BITS, token_of(tokens)
         metadata[: len(tokens), 0] = owners * self.num_max_tokens_per_rank + indices
         if self.do_expand:
             rows, slots = self._slots().nonzero(as_tuple=True)

@@ -103,12 +103,15 @@ class HybridEPBuffer:
         sms = max(num_sms_dispatch_api or 0, num_sms_combine_api or 0) or None
         self.runtime = Groups(group, sms=sms).connect()
         self.group = group
-        self.rank = self.local_rank = self.runtime.rank
-        self.group_size = self.num_of_hybrid_ep_ranks_per_nvlink_domain = self.runtime.size
-        self.node_rank, self.num_of_nodes = 0, 1
+        self.rank, self.group_size = self.runtime.rank, self.runtime.size
+        self.num_of_hybrid_ep_ranks_per_nvlink_domain = size = self.runtime.domain_size
+        self.num_of_nodes = self.group_size // size
+        self.node_rank, self.local_rank = divmod(self.rank, size)
         self._num_local_experts, self._use_fp8 = num_local_experts, use_fp8
         self.configurer = types.SimpleNamespace(
-            buffer_config=HybridEpConfigInstance(num_of_ranks_per_node=self.group_size)
+            buffer_config=HybridEpConfigInstance(
+                num_of_ranks_per_node=size, num_of_nodes=self.num_of_nodes
+            )
         )
         self.update_template_config(hidden_dim, max_num_of_tokens_per_rank, num_local_experts)
 

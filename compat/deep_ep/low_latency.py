@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import fanfold
-from deep_ep._groups import TOKEN_BITS, Groups, barrier, histogram, require, require_ids
+from deep_ep._groups import TOKEN_BITS, Groups, barrier, histogram, require, require_ids, token_of
 from deep_ep._streams import CommStream
 
 Tensor = torch.Tensor
@@ -28,6 +28,18 @@ def _window_for(tokens: int, hidden: int, ranks: int, experts: int, top_k: int) 
     return None
 
 
+class _Once:
+    """A hook that lets go of its call's tensors when it has run."""
+
+    def __init__(self, action: Hook) -> None:
+        self._action: Hook | None = action
+
+    def __call__(self) -> None:
+        action, self._action = self._action, None
+        if action is not None:
+            action()
+
+
 class LowLatencyHandle:
     """Unpacks as (src_info, layout_range, most tokens, hidden, experts). The first two are worked
     out when they are read, since no client needs them."""
@@ -45,7 +57,7 @@ class LowLatencyHandle:
         )
         counts = histogram((sources >> TOKEN_BITS).where(real, -1), self._ranks).long()
         layout_range = (counts.cumsum(1) - counts) << 32 | counts
-        return iter((sources & (1 << TOKEN_BITS) - 1, layout_range, *self.sizes))
+        return iter((token_of(sources), layout_range, *self.sizes))
 
     def __getitem__(self, index: int) -> Any:
         return tuple(self)[index]
@@ -114,7 +126,7 @@ class LowLatencyCalls:
                 scale_layout="columns" if use_fp8 else "rows",
                 defer=return_recv_hook and self._fits(sizes, topk_idx),
             )
-            counts = sources.new_empty(len(sources))
+            counts = sources.new_empty(len(sources), dtype=torch.int32)
 
             def count() -> None:
                 counts.copy_(plan.tokens_per_expert)
@@ -182,10 +194,10 @@ class LowLatencyCalls:
     def _fits(self, sizes: tuple[int, int, int], topk_idx: Tensor) -> bool:
         """Whether every rank's send is sure to take its input along, so the caller may reuse it."""
         most, hidden, experts = sizes
-        needed = _window_for(
-            most, hidden, self._low_latency_groups.size, experts, topk_idx.shape[1]
-        )
-        return needed is not None and needed <= self._window_bytes
+        groups = self._low_latency_groups
+        needed = _window_for(most, hidden, groups.size, experts, topk_idx.shape[1])
+        in_one_domain = groups.domain_size == groups.size
+        return in_one_domain and needed is not None and needed <= self._window_bytes
 
     def _begin(self, async_finish: bool, return_recv_hook: bool) -> None:
         require(self.low_latency_mode, "this call needs a buffer made with low_latency_mode=True")
@@ -212,19 +224,17 @@ class LowLatencyCalls:
             results, finish = send()
             stream = torch.cuda.current_stream() if group.device.type == "cuda" else None
 
-            def hook() -> None:
-                if self._pending is not hook:
-                    return
-                self._pending = None
+            def receive() -> None:
                 with torch.cuda.stream(stream):
                     group.receive()
                     finish()
                     if wait_stats is not None:
                         wait_stats.add_(group.waited_ns)
 
-            self._pending = hook
+            self._pending = _Once(receive)
             if not return_recv_hook:
-                hook()
+                self._pending()
             return results
 
-        return *self._comm.run(call, group.device, (), async_finish), self._pending
+        results = self._comm.run(call, group.device, (), async_finish)
+        return *results, self._pending if return_recv_hook else None

@@ -22,6 +22,10 @@ struct Bootstrap {
     all_gather(std::as_bytes(std::span(&mine, 1)), std::as_writable_bytes(std::span(all)));
     return all;
   }
+
+  /// Runs a step that may fail on one rank alone. If it does, the others throw an Error too, so
+  /// that none is left waiting.
+  void attempt(const std::function<void()>& step) const;
 };
 
 }  // namespace fanfold

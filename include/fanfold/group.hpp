@@ -12,8 +12,10 @@
 #include "fanfold/limits.hpp"
 #include "fanfold/payload.hpp"
 #include "fanfold/plan.hpp"
+#include "fanfold/transport.hpp"
 
 struct CUstream_st;
+struct ncclComm;
 
 namespace fanfold {
 
@@ -41,6 +43,14 @@ struct GroupOptions {
   std::int64_t* waited_ns = nullptr;
   /// Polled while the host is blocked. Returning true cancels the group.
   bool (*interrupted)() = nullptr;
+  /// So many consecutive ranks share memory, and the network joins such domains. By default, what
+  /// `find_domain_size` gives.
+  std::optional<int> domain_size = std::nullopt;
+  /// For several domains of GPUs: an ncclComm_t of the same ranks, from which the group splits
+  /// communicators of its own while it is made. Without one it starts NCCL by itself.
+  ncclComm* nccl = nullptr;
+  /// For several domains on the CPU.
+  std::shared_ptr<Transport> transport = nullptr;
   /// For fanfold's own tests and benchmarks.
   const Overrides* overrides = nullptr;
 };
@@ -61,7 +71,7 @@ std::int64_t window_bytes_for(const BatchSize& batch);
 
 /// Storage that suffices for a plan of `routing`, or of any fewer tokens, in any such group.
 std::int64_t most_plan_bytes(const Routing& routing, const PlanOptions& options, int num_ranks,
-                             std::int64_t window_bytes);
+                             int domain_size, std::int64_t window_bytes);
 
 /// One rank's end of a group. All ranks make the same calls in the same order.
 ///
@@ -69,12 +79,15 @@ std::int64_t most_plan_bytes(const Routing& routing, const PlanOptions& options,
 /// next call or `check` throws. A call refused with std::invalid_argument counts as `reject`.
 class Group {
  public:
-  /// Collective. `windows[r]` is this process's address of rank r's window, which must be aligned
-  /// to 128 bytes, hold `options.window_bytes` and outlive the group.
+  /// Collective. It finds the domains, and shares the windows within each.
+  Group(const Bootstrap& bootstrap, const GroupOptions& options);
+  /// Collective, on the caller's memory and in one domain. `windows[r]` is this process's address
+  /// of rank r's window, which must be aligned to 128 bytes, hold `options.window_bytes` and
+  /// outlive the group.
   Group(const Bootstrap& bootstrap, std::span<void* const> windows, const GroupOptions& options);
   /// All ranks in this process, on one device. `mask` and `waited_ns` have a row for each.
   static std::vector<Group> local(int num_ranks, const GroupOptions& options);
-  /// Throws what making such a group would throw for its arguments, before windows are allocated.
+  /// Throws what making such a group would throw for its arguments, before anything is allocated.
   static void check_options(int num_ranks, const GroupOptions& options);
 
   Group(Group&& other) noexcept;
@@ -84,7 +97,10 @@ class Group {
 
   [[nodiscard]] int rank() const;
   [[nodiscard]] int num_ranks() const;
+  [[nodiscard]] int domain_size() const;
   [[nodiscard]] int sms() const;
+  /// Bytes that this rank has queued for other domains. The host does not see a graph's replays.
+  [[nodiscard]] std::int64_t network_bytes() const;
 
   /// The size of the storage that a plan needs.
   [[nodiscard]] std::int64_t plan_bytes(const Routing& routing, const PlanOptions& options) const;
@@ -121,8 +137,9 @@ class Group {
   /// Ends the group at its next wait. Any thread may call it at any time.
   void cancel();
 
-  /// Lets peers read contiguous inputs in place. `addresses[r]` is rank r's address of the memory.
-  /// After a call has failed, a late peer may still read it, so it must outlive the peers' calls.
+  /// Lets peers read contiguous inputs in place. Each rank of the domain has its address of the
+  /// memory in `addresses`. After a call has failed, a late peer may still read it, so it must
+  /// outlive the peers' calls.
   void register_memory(std::span<void* const> addresses, std::int64_t num_bytes);
   void unregister_memory(const void* address);
 

@@ -5,7 +5,10 @@
 
 namespace fanfold {
 
+/// In one domain, whose ranks map each other's memory.
 inline constexpr int kMaxRanks = 72;
+/// In all domains together.
+inline constexpr int kMaxGroupRanks = 2048;
 inline constexpr int kMaxExperts = 16384;
 /// Choices of one token.
 inline constexpr int kMaxTopK = 1024;

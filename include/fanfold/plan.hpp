@@ -2,11 +2,16 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
 namespace fanfold {
+
+namespace net {
+class Manifest;
+}
 
 enum class RoutingKind : std::uint8_t {
   /// [num_tokens, num_columns] expert ids. -1 means no expert; a repeated id gives a row each time.
@@ -96,6 +101,8 @@ class Plan {
   int rank_ = 0;
   /// Room for each owner's choices, if the plan may serve the direct path.
   int direct_choices_ = 0;
+  bool crosses_ = false;
+  std::shared_ptr<const net::Manifest> manifest_;
   Routing routing_;
   PlanOptions options_;
   void* storage_ = nullptr;

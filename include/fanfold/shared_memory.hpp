@@ -1,19 +1,35 @@
-// Host memory that the processes of one machine share.
+// Finding a group's domains, and memory that the processes of a domain share.
 #pragma once
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "fanfold/bootstrap.hpp"
 
 namespace fanfold {
 
-/// Gives each rank `num_bytes` of zeroed memory and returns this process's view of every rank's.
+/// The largest size for which the ranks of every domain can map each other's memory: that of the
+/// GPU `gpu`, or else the host's. Collective.
+int find_domain_size(const Bootstrap& bootstrap, std::optional<int> gpu);
+
+struct SharedMemory {
+  /// This process's view of each rank's memory, by its place in the domain.
+  std::vector<std::shared_ptr<void>> views;
+  /// This rank's, among the views.
+  void* mine;
+  /// Each of those ranks' address of this rank's memory, as Group::register_memory takes them.
+  std::vector<void*> addresses;
+};
+
+/// Gives each rank `num_bytes`, which the ranks of its domain can reach. Collective; sizes may
+/// differ.
 ///
-/// Collective; sizes may differ. The memory has no name, so it ends with its last view, however the
-/// processes end, and no other user can open it.
-std::vector<std::shared_ptr<void>> share_host_memory(const Bootstrap& bootstrap,
-                                                     std::int64_t num_bytes);
+/// The memory has no name, so it ends with its last view, however the processes end, and nobody
+/// else can open it. GPU memory goes by fabric handle where the devices have them, else by file
+/// descriptor.
+SharedMemory share_memory(const Bootstrap& bootstrap, int domain_size, std::optional<int> gpu,
+                          std::int64_t num_bytes);
 
 }  // namespace fanfold

@@ -3,6 +3,7 @@
 from importlib.metadata import version
 
 from fanfold import nn
+from fanfold._arguments import default_device
 from fanfold._core import (
     DEFAULT_WINDOW_BYTES,
     MIN_WINDOW_BYTES,
@@ -12,7 +13,7 @@ from fanfold._core import (
     PeerTimeout,
     RoutingError,
 )
-from fanfold.group import Group, window_bytes_for
+from fanfold.group import Group, find_domain_size, window_bytes_for
 from fanfold.placement import Placement, balance
 from fanfold.plan import Plan
 from fanfold.quantised import QuantisedRows
@@ -32,6 +33,8 @@ __all__ = [
     "QuantisedRows",
     "RoutingError",
     "balance",
+    "default_device",
+    "find_domain_size",
     "nn",
     "run",
     "window_bytes_for",

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from fanfold._core import Error
+from fanfold._core import BUILT_WITH_CUDA, Error
 
 _SUMMED = (torch.bfloat16, torch.float16, torch.float32)
 _STRIDED = torch.strided
 _ROUTING = (torch.int32, torch.int64, torch.bool)
+_NO_CUDA = "this build of fanfold has no CUDA support; reinstall it with nvcc on the PATH"
 
 
 def integer(name: str, value: Any, bits: int = 64) -> int:
@@ -30,15 +31,22 @@ def option(name: str, value: Any, choices: tuple[str | None, ...]) -> int:
     raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
 
 
+def default_device() -> torch.device:
+    """The current GPU, or the CPU if there is none or if fanfold was built without CUDA."""
+    return device("cuda" if BUILT_WITH_CUDA and torch.cuda.is_available() else "cpu")
+
+
 def device(value: torch.device | str | int | None) -> torch.device:
-    """The device with its index. The default is the current GPU, or the CPU if there is none."""
+    """The device with its index."""
     if value is None:
-        value = "cuda" if torch.cuda.is_available() else "cpu"
+        return default_device()
     chosen = torch.device("cuda", value) if isinstance(value, int) else torch.device(value)
     if chosen.type == "cpu":
         return torch.device("cpu")
     if chosen.type != "cuda":
         raise ValueError(f"fanfold runs on cuda and cpu devices, not on {chosen}")
+    if not BUILT_WITH_CUDA:
+        raise Error(f"there is no GPU for fanfold to use: {_NO_CUDA}")
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if (chosen.index or 0) >= count:
         raise Error(f"there is no GPU {chosen}: PyTorch sees {count} on this machine")
@@ -49,7 +57,8 @@ def tensor(name: str, value: Any, on: torch.device) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
     if value.device != on:
-        raise ValueError(f"{name} is on {value.device}, but the group is on {on}")
+        cause = f": {_NO_CUDA}" if value.is_cuda and not BUILT_WITH_CUDA else ""
+        raise ValueError(f"{name} is on {value.device}, but the group is on {on}{cause}")
     if value.layout is not _STRIDED:
         raise TypeError(f"{name} must be a dense tensor")
     return value

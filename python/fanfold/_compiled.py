@@ -180,14 +180,17 @@ fold_op.register_autograd(_fold_backward, setup_context=_save_fold)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _storage_bytes(num_ranks: int, window_bytes: int, slots: int, *sizes: int) -> int:
-    return _core.most_plan_bytes((*sizes, 1, 0, False, slots, 0), num_ranks, window_bytes)
+def _storage_bytes(ranks: int, domain_size: int, window_bytes: int, slots: int, *sizes: int) -> int:
+    return _core.most_plan_bytes((*sizes, 1, 0, False, slots, 0), ranks, domain_size, window_bytes)
 
 
 class Compiled:
-    def __init__(self, number: int, num_ranks: int, window_bytes: int = 0) -> None:
-        """Only planning needs `window_bytes`."""
-        self._number, self._num_ranks, self._window_bytes = number, num_ranks, window_bytes
+    def __init__(
+        self, number: int, num_ranks: int, domain_size: int = 0, window_bytes: int = 0
+    ) -> None:
+        """Only planning needs the last two."""
+        self._number, self._num_ranks = number, num_ranks
+        self._domain_size, self._window_bytes = domain_size, window_bytes
 
     def _naming(self, plan: Plan) -> tuple[list[int], Tensor, Tensor | None]:
         spec = plan._spec
@@ -210,6 +213,7 @@ class Compiled:
             most_tokens *= 2
         sizes = (
             self._num_ranks,
+            self._domain_size,
             self._window_bytes,
             spec.num_slots,
             spec.routing_kind,

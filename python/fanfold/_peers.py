@@ -1,10 +1,8 @@
 """Set-up between processes: agreeing on arguments, and memory that all ranks can reach."""
 
 import contextlib
-import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,14 +12,11 @@ from fanfold import _core
 T = TypeVar("T")
 
 
-@dataclass
-class SharedMemory:
-    #: This rank's bytes.
+class SharedMemory(NamedTuple):
+    #: This rank's bytes. They keep those of its domain mapped too.
     mine: torch.Tensor
-    #: This process's address of each rank's bytes.
+    #: Their address for each rank of the domain.
     addresses: list[int]
-    #: What keeps those addresses mapped.
-    mappings: object
 
 
 class LocalPeers:
@@ -36,9 +31,9 @@ class LocalPeers:
     def attempt(self, step: Callable[[], T]) -> T:
         return step()
 
-    def share(self, num_bytes: int) -> SharedMemory:
+    def share(self, domain_size: int, num_bytes: int) -> SharedMemory:
         mine = torch.empty(num_bytes, dtype=torch.uint8, device=self.device)
-        return SharedMemory(mine, self.gather(mine.data_ptr()), None)
+        return SharedMemory(mine, [mine.data_ptr()] * domain_size)
 
 
 class Peers:
@@ -66,8 +61,8 @@ class Peers:
             dist.all_gather_object(gathered, mine, group=self.process_group)
         return gathered
 
-    def gather_bytes(self, mine: bytes) -> bytes:
-        return b"".join(self.gather(mine))
+    def bootstrap(self) -> _core.Bootstrap:
+        return _core.Bootstrap(self.rank, self.num_ranks, lambda mine: b"".join(self.gather(mine)))
 
     def attempt(self, step: Callable[[], T]) -> T:
         """Runs a step that may fail on one rank alone, and fails on all if it does."""
@@ -89,34 +84,7 @@ class Peers:
                     f"and rank {rank} has {theirs[name]}"
                 )
 
-    def share(self, num_bytes: int) -> SharedMemory:
-        """Gives each rank at least the bytes that it asks for."""
-        # Symmetric memory needs one size. Host pages that nobody touches cost nothing.
-        size = max(*self.gather(num_bytes), 1)
-        if self.device.type == "cpu":
-            views = _core.share_host_memory(self.rank, self.num_ranks, self.gather_bytes, size)
-            return SharedMemory(views[self.rank], [view.data_ptr() for view in views], views)
-        if self.num_ranks == 1:
-            alone = torch.empty(size, dtype=torch.uint8, device=self.device)
-            # The allocator may hand out memory that queued work still uses.
-            torch.cuda.current_stream(self.device).synchronize()
-            return SharedMemory(alone, [alone.data_ptr()], None)
-        return self._share_on_gpu(size)
-
-    def _share_on_gpu(self, size: int) -> SharedMemory:
-        symmetric = importlib.import_module("torch.distributed._symmetric_memory")
-        with torch.cuda.device(self.device):
-            mine = self.attempt(
-                lambda: symmetric.empty(size, dtype=torch.uint8, device=self.device)
-            )
-            try:
-                handle = symmetric.rendezvous(mine, self.process_group)
-            except RuntimeError as error:
-                raise _core.Error(
-                    f"the ranks cannot map each other's GPU memory: {error}"
-                ) from error
-            torch.cuda.current_stream().synchronize()
-        # The handle gives the start of each rank's block, and a pool may put the tensor further in.
-        offsets = self.gather(mine.data_ptr() - handle.buffer_ptrs[self.rank])
-        blocks = zip(handle.buffer_ptrs, offsets, strict=True)
-        return SharedMemory(mine, [block + offset for block, offset in blocks], handle)
+    def share(self, domain_size: int, num_bytes: int) -> SharedMemory:
+        return SharedMemory(
+            *_core.share_memory(self.bootstrap(), domain_size, self.device.index, num_bytes)
+        )

@@ -38,9 +38,9 @@ class SharedTensors:
 
         sizes, num_bytes = self._peers.attempt(prepare)
         self._release_dropped()
-        memory = self._peers.share(max(num_bytes, dtype.itemsize))
-        addresses = [table[self._peers.rank] for table in self._peers.gather(memory.addresses)]
-        self._endpoint.core.register_memory(addresses, num_bytes)
+        core = self._endpoint.core
+        memory = self._peers.share(core.domain_size, max(num_bytes, dtype.itemsize))
+        core.register_memory(memory.addresses, num_bytes)
         # A storage of its own over the same bytes, whose end shows that the user is done with them.
         storage = from_dlpack(memory.mine).untyped_storage()
         self.held.append((memory, weakref.ref(storage)))

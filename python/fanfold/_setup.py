@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fanfold import _arguments, _core
+from fanfold._gloo import GlooTransport
 from fanfold._peers import Peers
 
 _ON_TIMEOUT = ("raise", "mask")
@@ -18,6 +19,7 @@ class Settings(NamedTuple):
     window_bytes: Any
     on_timeout: Any
     bulk_copies: Any
+    domain_size: Any = None
 
 
 class Member(NamedTuple):
@@ -26,7 +28,6 @@ class Member(NamedTuple):
     core: _core.Group
     mask: torch.Tensor | None
     waited_ns: torch.Tensor
-    window_bytes: int
 
 
 def refuse_capture(device: torch.device) -> None:
@@ -34,56 +35,73 @@ def refuse_capture(device: torch.device) -> None:
         raise ValueError("a CUDA graph cannot capture set-up; do it before the capture")
 
 
-def _prepare(
-    num_ranks: int, num_local: int, device: torch.device, settings: Settings
-) -> tuple[_core.Options, torch.Tensor | None, torch.Tensor]:
+def _optional(name: str, value: Any) -> int | None:
+    return None if value is None else _arguments.integer(name, value, bits=32)
+
+
+def _checked(num_ranks: int, device: torch.device, settings: Settings) -> Settings:
+    """The same settings, in the types that the core takes."""
     if not isinstance(settings.timeout, int | float):
         raise TypeError(
             f"timeout must be a number of seconds, not {type(settings.timeout).__name__}"
         )
-    masks = _arguments.option("on_timeout", settings.on_timeout, _ON_TIMEOUT)
-    plain = (
-        device.index,
-        None if settings.sms is None else _arguments.integer("sms", settings.sms, bits=32),
+    checked = Settings(
+        _optional("sms", settings.sms),
         float(settings.timeout),
         _arguments.integer("window_bytes", settings.window_bytes),
+        _ON_TIMEOUT[_arguments.option("on_timeout", settings.on_timeout, _ON_TIMEOUT)],
         bool(settings.bulk_copies),
+        _optional("domain_size", settings.domain_size),
     )
-    _core.check_options(num_ranks, _core.Options(*plain, 0, 0))
+    _core.check_options(num_ranks, _options(device, checked, 0, 0))
+    return checked
+
+
+def _options(device: torch.device, settings: Settings, mask: int, waited: int) -> _core.Options:
+    sms, timeout, window_bytes, _, bulk_copies, domain_size = settings
+    return _core.Options(
+        device.index, sms, timeout, window_bytes, bulk_copies, domain_size, mask, waited
+    )
+
+
+def _prepare(
+    num_ranks: int, num_local: int, device: torch.device, settings: Settings
+) -> tuple[_core.Options, torch.Tensor | None, torch.Tensor]:
     # Not inference tensors, which could not be changed outside inference mode.
     with torch.inference_mode(False):
         waited = torch.zeros(num_local, num_ranks, dtype=torch.int64, device=device)
-        mask = torch.zeros_like(waited, dtype=torch.int32) if masks else None
+        mask = (
+            torch.zeros_like(waited, dtype=torch.int32) if settings.on_timeout == "mask" else None
+        )
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
-    options = _core.Options(*plain, 0 if mask is None else mask.data_ptr(), waited.data_ptr())
+    options = _options(device, settings, 0 if mask is None else mask.data_ptr(), waited.data_ptr())
     return options, mask, waited
 
 
-def connect(peers: Peers, settings: Settings) -> Member:
-    options, mask, waited = peers.attempt(
-        lambda: _prepare(peers.num_ranks, 1, peers.device, settings)
-    )
-    peers.agree(
-        {
-            "the kind of device": peers.device.type,
-            "window_bytes": settings.window_bytes,
-            "on_timeout": settings.on_timeout,
-        }
-    )
-    window = peers.share(settings.window_bytes)
-    owned = window, mask, waited
-    core = _core.connect(
-        peers.rank, peers.num_ranks, peers.gather_bytes, window.addresses, owned, options
-    )
-    return Member(core, None if mask is None else mask[0], waited[0], settings.window_bytes)
+def connect(peers: Peers, given: Settings) -> Member:
+    device = peers.device
+    settings = peers.attempt(lambda: _checked(peers.num_ranks, device, given))
+    shared = {
+        name: getattr(settings, name) for name in ("window_bytes", "on_timeout", "domain_size")
+    }
+    peers.agree({"the kind of device": device.type, **shared})
+    if settings.domain_size is None:
+        found = _core.find_domain_size(peers.bootstrap(), device.index)
+        settings = settings._replace(domain_size=found)
+    options, mask, waited = peers.attempt(lambda: _prepare(peers.num_ranks, 1, device, settings))
+    _core.check_options(peers.num_ranks, options)
+    needs_gloo = device.type == "cpu" and settings.domain_size < peers.num_ranks
+    transport = GlooTransport(peers, settings.timeout) if needs_gloo else None
+    core = _core.connect(peers.bootstrap(), options, transport, (mask, waited))
+    return Member(core, None if mask is None else mask[0], waited[0])
 
 
-def local(ranks: Any, device: torch.device, settings: Settings) -> list[Member]:
+def local(ranks: Any, device: torch.device, given: Settings) -> list[Member]:
     count = _arguments.integer("ranks", ranks, bits=32)
+    settings = _checked(count, device, given._replace(domain_size=count))
     options, mask, waited = _prepare(count, count, device, settings)
     cores = _core.local(count, (mask, waited), options)
     return [
-        Member(core, None if mask is None else mask[r], waited[r], settings.window_bytes)
-        for r, core in enumerate(cores)
+        Member(core, None if mask is None else mask[r], waited[r]) for r, core in enumerate(cores)
     ]

@@ -33,6 +33,12 @@ def window_bytes_for(
     return _core.window_bytes_for(ranks, tokens, top_k, num_experts, row_bytes, masking)
 
 
+def find_domain_size(process_group: dist.ProcessGroup | None = None, device: Device = None) -> int:
+    """How many consecutive ranks can share memory: a group's default `domain_size`. Collective."""
+    peers = Peers(process_group, _arguments.device(device))
+    return _core.find_domain_size(peers.bootstrap(), peers.device.index)
+
+
 class Group:
     """One rank's end of a group. All ranks make the same calls in the same order.
 
@@ -46,6 +52,8 @@ class Group:
         window_bytes: The memory through which this rank's tokens pass.
         on_timeout: "mask" goes on without a rank that times out, and warns; see `mask`.
         bulk_copies: False moves rows by vector access even on a GPU that has bulk copies.
+        domain_size: So many consecutive ranks share memory, and NCCL (gloo on the CPU) joins such
+            domains. By default, as many as can.
     """
 
     def __init__(
@@ -58,12 +66,13 @@ class Group:
         window_bytes: int = _core.DEFAULT_WINDOW_BYTES,
         on_timeout: Literal["raise", "mask"] = "raise",
         bulk_copies: bool = True,
+        domain_size: int | None = None,
     ) -> None:
         chosen = _arguments.device(device)
         _setup.refuse_capture(chosen)
         peers = Peers(process_group, chosen)
-        settings = _setup.Settings(sms, timeout, window_bytes, on_timeout, bulk_copies)
-        self._attach(_setup.connect(peers, settings), peers, None)
+        settings = _setup.Settings(sms, timeout, window_bytes, on_timeout, bulk_copies, domain_size)
+        self._attach(_setup.connect(peers, settings), peers, window_bytes, None)
 
     @classmethod
     def local(
@@ -85,17 +94,24 @@ class Group:
         for member in _setup.local(ranks, chosen, settings):
             groups.append(cls.__new__(cls))
             groups[-1]._attach(
-                member, LocalPeers(member.core.rank, member.core.num_ranks, chosen), family
+                member,
+                LocalPeers(member.core.rank, member.core.num_ranks, chosen),
+                window_bytes,
+                family,
             )
         return groups
 
     def _attach(
-        self, member: _setup.Member, peers: Peers | LocalPeers, family: list[object] | None
+        self,
+        member: _setup.Member,
+        peers: Peers | LocalPeers,
+        window_bytes: int,
+        family: list[object] | None,
     ) -> None:
         device = peers.device
         self._endpoint = Endpoint(member.core, device, member.mask is not None)
         self._eager = _eager.Eager(self._endpoint)
-        self._window_bytes = member.window_bytes
+        self._window_bytes = int(window_bytes)
         shared = _registered.SharedTensors(self._endpoint, peers)
         self._shared: _registered.SharedTensors | None = shared
         # Shared by the ranks of a local group. A late one may read the tensors of one that failed.
@@ -106,17 +122,23 @@ class Group:
         self.device = device
         self.rank = member.core.rank
         self.num_ranks = member.core.num_ranks
+        self.domain_size = member.core.domain_size
         self.sms = member.core.sms
         #: With on_timeout="mask", int32 [ranks]. This rank leaves out those that are not zero.
         self.mask = member.mask
         #: int64 [ranks]: nanoseconds that this rank has waited for each to join its calls.
         self.waited_ns = member.waited_ns
 
+    @property
+    def network_bytes(self) -> int:
+        """Bytes that this rank has queued for other domains, leaving out a graph's replays."""
+        return self._endpoint.core.network_bytes
+
     def _compiled(self) -> "Compiled":
         # Imported late, since it brings in PyTorch's compiler, which takes a second.
         from fanfold._compiled import Compiled
 
-        return Compiled(self._endpoint.number, self.num_ranks, self._window_bytes)
+        return Compiled(self._endpoint.number, self.num_ranks, self.domain_size, self._window_bytes)
 
     def dispatch(
         self,

@@ -17,10 +17,14 @@ namespace {
 /// A thread costs about as much to start as moving this much.
 constexpr std::int64_t kBytesPerThread = 1 << 19;
 
-int threads_worth_starting(const protocol::Call& call) {
-  const std::int64_t rows = std::int64_t{call.num_rows} + call.plan.num_tokens;
-  return static_cast<int>(
+/// Calls `take_part(team)` on as many threads as moving `rows` is worth.
+template <class TakePart>
+void share_among_threads(protocol::Call& call, std::int64_t rows, TakePart take_part) {
+  call.num_teams = static_cast<int>(
       protocol::bounded<std::int64_t>(rows * call.ring_pitch / kBytesPerThread, 1, call.num_teams));
+  std::vector<std::jthread> helpers;
+  for (int team = 1; team < call.num_teams; ++team) helpers.emplace_back(take_part, team);
+  take_part(0);
 }
 
 /// Outputs are mostly fresh memory, and faulting it in by small pages costs more than filling it.
@@ -46,7 +50,7 @@ protocol::Hardware Backend::hardware() const {
   return {.num_sms = std::max(CPU_COUNT(&allowed), 1), .compute_capability = 0};
 }
 
-std::shared_ptr<void> Backend::allocate(std::int64_t num_bytes) {
+std::shared_ptr<void> allocate_lines(std::int64_t num_bytes) {
   static constexpr std::align_val_t kAlignment{protocol::kLineBytes};
   return {operator new(num_bytes, kAlignment),
           [](void* data) { operator delete(data, kAlignment); }};
@@ -54,6 +58,10 @@ std::shared_ptr<void> Backend::allocate(std::int64_t num_bytes) {
 
 void Backend::write(void* to, std::span<const std::byte> bytes) {
   std::memcpy(to, bytes.data(), bytes.size());
+}
+
+void Backend::read(std::span<std::byte> bytes, const void* from, Stream /*stream*/) {
+  std::memcpy(bytes.data(), from, bytes.size());
 }
 
 void Backend::run(std::span<protocol::Launch> launches, Stream /*stream*/) {
@@ -67,14 +75,24 @@ void Backend::run_one(protocol::Launch& launch) {
     Worker worker(launch.call);
     run_team(worker, launch, team);
   };
-  std::vector<std::jthread> helpers;
-  if (call.tries_direct || !call.plans) {
-    prefer_huge_pages(call);
-    call.num_teams = threads_worth_starting(call);
-    for (int i = 1; i < call.num_teams; ++i) helpers.emplace_back(take_part, i);
-  }
   Worker::interrupted = interrupted_;
-  take_part(0);
+  if (call.plans && !call.tries_direct) return take_part(0);
+  prefer_huge_pages(call);
+  share_among_threads(call, std::int64_t{call.num_rows} + call.plan.num_tokens, take_part);
+}
+
+void Backend::run_task(protocol::Task& task, Stream /*stream*/) {
+  protocol::Call& call = task.call;
+  const protocol::Errand& errand = task.errand;
+  call.team_size = 1;
+  const auto take_part = [&task](int team) {
+    Worker worker(task.call);
+    run_team(worker, task, team);
+  };
+  if (!moves_rows(errand.step)) return take_part(0);
+  if (errand.step == protocol::Step::kUnpack && errand.piece_index == 0) prefer_huge_pages(call);
+  share_among_threads(
+      call, std::int64_t{errand.topology.num_domains()} * errand.piece.cut.slot_entries, take_part);
 }
 
 }  // namespace fanfold::cpu

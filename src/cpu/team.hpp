@@ -2,6 +2,7 @@
 #pragma once
 
 #include "protocol/direct.hpp"
+#include "protocol/network/run.hpp"
 
 namespace fanfold::cpu {
 
@@ -33,6 +34,21 @@ void run_team(W& worker, const protocol::Launch& launch, int team) {
     case Operation::kReject:
       return reject_call(worker, call);
   }
+}
+
+/// A task that moves no rows has one thread, which does every team's part.
+template <protocol::Mover W>
+void run_team(W& worker, const protocol::Task& task, int team) {
+  protocol::Context context{};
+  context.call = task.call;
+  const protocol::Errand& errand = task.errand;
+  if (errand.step == protocol::Step::kUnpack) return run_unpacking(worker, context, errand, team);
+  if (moves_rows(errand.step)) return run_copying(worker, context, errand, team);
+  worker.with_team_scratch([&](std::int32_t* scratch) {
+    for (int each = 0; each < task.call.num_teams; ++each) {
+      run_bookkeeping(worker, context, errand, each, scratch);
+    }
+  });
 }
 
 }  // namespace fanfold::cpu

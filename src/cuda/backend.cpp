@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <thread>
 
 #include "cuda/grid.hpp"
 #include "cuda/meeting.hpp"
@@ -48,7 +47,7 @@ class Sequence {
     stream_ = stream;
     capture_ = capture;
   }
-  [[nodiscard]] bool has_finished() const { return event_.has_happened(); }
+  [[nodiscard]] const Event& end() const { return event_; }
 
  private:
   Event event_;
@@ -63,12 +62,7 @@ class Backend final : public protocol::Backend {
   Backend(const Backend&) = delete;
   Backend& operator=(const Backend&) = delete;
 
-  ~Backend() override {
-    try {
-      wait_for_launches();
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): CUDA is gone, and its kernels too
-    }
-  }
+  ~Backend() override { drain(); }
 
   [[nodiscard]] protocol::Hardware hardware() const override { return site_->device().hardware(); }
   [[nodiscard]] Status& status() override { return site_->statuses()[seat_]; }
@@ -85,11 +79,58 @@ class Backend final : public protocol::Backend {
     check(cudaStreamSynchronize(nullptr), "set up a window");
   }
 
+  void read(std::span<std::byte> bytes, const void* from, Stream stream) override {
+    const DeviceGuard guard(site_->device().index());
+    check(cudaMemcpyAsync(bytes.data(), from, bytes.size(), cudaMemcpyDeviceToHost, stream),
+          "read a plan");
+    check(cudaStreamSynchronize(stream), "read a plan");
+  }
+
   void run(std::span<protocol::Launch> launches, Stream stream) override {
+    in_sequence(stream, [&] { launch_or_meet(launches, stream); });
+  }
+
+  void run_task(protocol::Task& task, Stream stream) override {
+    in_sequence(stream, [&] { launch_task(site_->device().fit(task), task, stream); });
+  }
+
+  [[nodiscard]] bool is_capturing(Stream stream) override {
+    const DeviceGuard guard(site_->device().index());
+    return capture_id(stream) != 0;
+  }
+
+  void wait(Stream stream) override {
+    const DeviceGuard guard(site_->device().index());
+    // Takes in graph replays, which the host never sees.
+    eager_.join(stream, 0);
+    eager_.extend(stream, 0);
+    wait_for_launches();
+  }
+
+  /// If that fails CUDA is gone, and its kernels too.
+  void drain() noexcept override {
+    ignoring_errors([this] { wait_for_launches(); });
+  }
+
+  void enter_threads() override {
+    if (auto& meeting = site_->meeting()) meeting->enter_threads();
+  }
+  void leave_thread() override {
+    if (auto& meeting = site_->meeting()) meeting->leave_thread(seat_);
+  }
+
+ private:
+  template <class Queue>
+  void in_sequence(cudaStream_t stream, Queue queue) {
     const DeviceGuard guard(site_->device().index());
     const std::uint64_t capture = capture_id(stream);
     Sequence& sequence = capture == 0 ? eager_ : captured_;
     sequence.join(stream, capture);
+    queue();
+    sequence.extend(stream, capture);
+  }
+
+  void launch_or_meet(std::span<protocol::Launch> launches, cudaStream_t stream) {
     std::optional<Meeting>& meeting = site_->meeting();
     const protocol::Call& first = launches.front().call;
     const bool meets =
@@ -107,30 +148,8 @@ class Backend final : public protocol::Backend {
       }
       if (meets) meeting->pass(seat_);
     }
-    sequence.extend(stream, capture);
   }
 
-  [[nodiscard]] bool is_capturing(Stream stream) override {
-    const DeviceGuard guard(site_->device().index());
-    return capture_id(stream) != 0;
-  }
-
-  void wait(Stream stream) override {
-    const DeviceGuard guard(site_->device().index());
-    // Takes in graph replays, which the host never sees.
-    eager_.join(stream, 0);
-    eager_.extend(stream, 0);
-    wait_for_launches();
-  }
-
-  void enter_threads() override {
-    if (auto& meeting = site_->meeting()) meeting->enter_threads();
-  }
-  void leave_thread() override {
-    if (auto& meeting = site_->meeting()) meeting->leave_thread(seat_);
-  }
-
- private:
   void poll_interrupt() {
     const Word cancelled(status().cancelled);
     if (interrupted_ != nullptr && cancelled.load() == 0 && interrupted_()) cancelled.store(1);
@@ -144,21 +163,12 @@ class Backend final : public protocol::Backend {
     });
   }
 
-  /// Polls, because a blocking wait could not be interrupted. The kernels have the deadline.
+  /// The kernels have the deadline.
   void wait_for_launches() {
     using std::chrono::steady_clock;
-    constexpr std::chrono::milliseconds kSpin{2};
-    constexpr std::chrono::microseconds kNap{50};
-    constexpr int kNapsPerPoll = 200;
+    constexpr std::chrono::milliseconds kPollInterval{20};
     const auto start = steady_clock::now();
-    for (int naps = 0; !eager_.has_finished();) {
-      if (steady_clock::now() - start < kSpin) {
-        std::this_thread::yield();
-        continue;
-      }
-      std::this_thread::sleep_for(kNap);
-      if (++naps % kNapsPerPoll == 0) poll_interrupt();
-    }
+    while (!eager_.end().wait(start, steady_clock::now() + kPollInterval)) poll_interrupt();
   }
 
   std::shared_ptr<Site> site_;

@@ -24,11 +24,14 @@ int attribute(cudaDeviceAttr name, int device) {
 }
 
 std::set<const void*> all_kernels() {
-  std::set<const void*> kernels{staging_kernel()};
+  using protocol::Step;
+  std::set<const void*> kernels{staging_kernel(), task_kernel(Step::kCount, {}),
+                                task_kernel(Step::kPack, {})};
   for (int operation = 0; operation <= static_cast<int>(Operation::kReject); ++operation) {
     for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
       kernels.insert({ring_kernel(static_cast<Operation>(operation), dtype),
-                      direct_kernel(static_cast<Operation>(operation), dtype)});
+                      direct_kernel(static_cast<Operation>(operation), dtype),
+                      task_kernel(Step::kUnpack, dtype)});
     }
   }
   return kernels;
@@ -57,24 +60,35 @@ BlockShape Device::fit(protocol::Call& call) const {
   const auto kernel_for = call.tries_direct ? direct_kernel : ring_kernel;
   const void* kernel = kernel_for(call.operation, call.dtype);
   if (call.operation == Operation::kReject) return {kernel, 1, 0, false};
+  return call.plans && !call.tries_direct ? fit_counters(kernel, call) : fit_movers(kernel, call);
+}
 
-  const bool is_hopper_or_later = hardware_.compute_capability >= 90;
+BlockShape Device::fit(protocol::Task& task) const {
+  const protocol::Step step = task.errand.step;
+  const void* kernel = task_kernel(step, task.call.dtype);
+  task.call.team_size = kMaxPlanningWarps;
+  if (step == protocol::Step::kCount) return fit_counters(kernel, task.call);
+  return moves_rows(step) ? fit_movers(kernel, task.call) : BlockShape{kernel, kMaxPlanningWarps};
+}
+
+BlockShape Device::fit_counters(const void* kernel, protocol::Call& call) const {
   const int word_bytes = sizeof(std::int32_t);
-  if (call.plans && !call.tries_direct) {
-    call.team_size = std::min(
-        {call.team_size, kMaxPlanningWarps, shared_bytes_ / word_bytes / call.plan.num_keys});
-    return {kernel, call.team_size, call.plan.scratch_words(call.team_size) * word_bytes,
-            is_hopper_or_later};
-  }
+  call.team_size = std::min(
+      {call.team_size, kMaxPlanningWarps, shared_bytes_ / word_bytes / call.plan.num_keys});
+  return {kernel, call.team_size, call.plan.scratch_words(call.team_size) * word_bytes,
+          is_hopper_or_later()};
+}
+
+BlockShape Device::fit_movers(const void* kernel, protocol::Call& call) const {
   static_assert(kLeastStageBytes >= protocol::kMaxDirectSegments * sizeof(std::int32_t));
   call.team_size = std::min({call.team_size, call.tries_direct ? kMaxDirectWarps : kMaxWarps,
                              shared_bytes_ / kLeastStageBytes});
   // Shared memory comes out of the first cache, which the vector mover needs for its loads.
-  const bool stages = is_hopper_or_later && call.bulk_copies && call.num_payloads > 0 &&
+  const bool stages = is_hopper_or_later() && call.bulk_copies && call.num_payloads > 0 &&
                       call.payloads[0].num_bytes % 16 == 0;
   call.stage_bytes =
       stages ? shared_bytes_ / call.team_size / kStageGrain * kStageGrain : kLeastStageBytes;
-  return {kernel, call.team_size, call.team_size * call.stage_bytes, is_hopper_or_later};
+  return {kernel, call.team_size, call.team_size * call.stage_bytes, is_hopper_or_later()};
 }
 
 void launch_grid(const BlockShape& shape, int num_blocks, int num_ranks,
@@ -93,6 +107,13 @@ void launch_grid(const BlockShape& shape, int num_blocks, int num_ranks,
   std::array<void*, 2> arguments{const_cast<protocol::Launch*>(&launch),
                                  const_cast<Crowd*>(&crowd)};
   check(cudaLaunchKernelExC(&config, shape.kernel, arguments.data()), "launch a kernel");
+}
+
+void launch_task(const BlockShape& shape, const protocol::Task& task, cudaStream_t stream) {
+  void* argument = const_cast<protocol::Task*>(&task);
+  check(cudaLaunchKernel(shape.kernel, dim3(task.call.num_teams),
+                         dim3(shape.num_warps * kWarpLanes), &argument, shape.shared_bytes, stream),
+        "launch a kernel");
 }
 
 }  // namespace fanfold::gpu

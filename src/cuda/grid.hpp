@@ -28,8 +28,13 @@ class Device {
   [[nodiscard]] protocol::Hardware hardware() const { return hardware_; }
   /// Lowers `call.team_size` to what shared memory allows.
   [[nodiscard]] BlockShape fit(protocol::Call& call) const;
+  [[nodiscard]] BlockShape fit(protocol::Task& task) const;
 
  private:
+  [[nodiscard]] BlockShape fit_counters(const void* kernel, protocol::Call& call) const;
+  [[nodiscard]] BlockShape fit_movers(const void* kernel, protocol::Call& call) const;
+  [[nodiscard]] bool is_hopper_or_later() const { return hardware_.compute_capability >= 90; }
+
   int index_;
   protocol::Hardware hardware_{};
   int shared_bytes_ = 0;
@@ -37,5 +42,6 @@ class Device {
 
 void launch_grid(const BlockShape& shape, int num_blocks, int num_ranks,
                  const protocol::Launch& launch, const Crowd& crowd, cudaStream_t stream);
+void launch_task(const BlockShape& shape, const protocol::Task& task, cudaStream_t stream);
 
 }  // namespace fanfold::gpu

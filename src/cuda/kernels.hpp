@@ -1,9 +1,9 @@
-// The kernels, as the host sees them. Each takes a protocol::Launch and a Crowd.
+// The kernels, as the host sees them.
 #pragma once
 
 #include <cstdint>
 
-#include "protocol/call.hpp"
+#include "protocol/network/task.hpp"
 
 namespace fanfold::gpu {
 
@@ -20,8 +20,11 @@ struct Crowd {
   bool overdue;
 };
 
+// These two take a protocol::Launch and a Crowd.
 const void* ring_kernel(protocol::Operation operation, DType dtype);
 const void* direct_kernel(protocol::Operation operation, DType dtype);
+/// Takes a protocol::Task.
+const void* task_kernel(protocol::Step step, DType dtype);
 /// Takes a Launch and where to store it. Unlike a copy from the host, a graph can replay it.
 const void* staging_kernel();
 

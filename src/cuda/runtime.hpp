@@ -3,9 +3,11 @@
 
 #include <cuda_runtime_api.h>
 
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <thread>
 
 #include "fanfold/errors.hpp"
 
@@ -16,6 +18,29 @@ inline void check(cudaError_t result, const char* action) {
   cudaGetLastError();  // so that a later call does not report it again
   throw Error(std::string("CUDA failed to ") + action + ": " + cudaGetErrorString(result));
 }
+
+/// For clean-ups and probes. True if the action succeeded.
+template <class Action>
+bool ignoring_errors(Action action) noexcept {
+  try {
+    action();
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+/// Lets this thread work on other streams while some stream is being captured.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
 
 class DeviceGuard {
  public:
@@ -45,19 +70,32 @@ class Event {
   void hold_back(cudaStream_t stream) const {
     check(cudaStreamWaitEvent(stream, event_), "order two streams");
   }
-  [[nodiscard]] bool has_happened() const {
-    const cudaError_t result = cudaEventQuery(event_);
-    if (result != cudaErrorNotReady) check(result, "finish a call");
-    return result == cudaSuccess;
+
+  /// Whether it happens by `until`. It polls, because a blocking wait could not be interrupted, and
+  /// naps between polls once the whole wait, which began at `start`, has grown long.
+  using Time = std::chrono::steady_clock::time_point;
+  [[nodiscard]] bool wait(Time start, Time until) const {
+    constexpr std::chrono::milliseconds kSpin{2};
+    constexpr std::chrono::microseconds kNap{50};
+    while (true) {
+      const cudaError_t result = cudaEventQuery(event_);
+      if (result != cudaErrorNotReady) return check(result, "finish a call"), true;
+      const Time now = std::chrono::steady_clock::now();
+      if (now > until) return false;
+      now - start < kSpin ? std::this_thread::yield() : std::this_thread::sleep_for(kNap);
+    }
   }
 
  private:
   cudaEvent_t event_ = nullptr;
 };
 
-inline std::shared_ptr<CUstream_st> make_stream() {
+/// CUDA clamps a priority to the most urgent that the GPU has.
+inline constexpr int kUrgent = -100;
+
+inline std::shared_ptr<CUstream_st> make_stream(int priority = 0) {
   cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, priority), "create a stream");
   return {stream, cudaStreamDestroy};
 }
 

@@ -7,7 +7,7 @@
 #include <span>
 
 #include "fanfold/group.hpp"
-#include "protocol/call.hpp"
+#include "protocol/network/task.hpp"
 
 namespace fanfold::protocol {
 
@@ -31,15 +31,20 @@ class Backend {
   [[nodiscard]] virtual std::shared_ptr<void> allocate(std::int64_t num_bytes) = 0;
   /// Copies host bytes into such memory, and returns when they are there.
   virtual void write(void* to, std::span<const std::byte> bytes) = 0;
+  /// Copies such memory to the host, as the work on `stream` leaves it.
+  virtual void read(std::span<std::byte> bytes, const void* from, Stream stream) = 0;
 
   /// Runs the launches after the rank's earlier ones. It may lower their teams' sizes.
   virtual void run(std::span<Launch> launches, Stream stream) = 0;
+  virtual void run_task(Task& task, Stream stream) = 0;
 
   // A back end that finishes each launch in `run` has nothing to do in the rest.
 
   [[nodiscard]] virtual bool is_capturing(Stream /*stream*/) { return false; }
   /// Returns when the rank's launches, and all work on `stream`, have finished.
   virtual void wait(Stream /*stream*/) {}
+  /// Returns when the rank's launches have finished, as far as the host has seen them.
+  virtual void drain() noexcept {}
   virtual void enter_threads() {}
   virtual void leave_thread() {}
 };

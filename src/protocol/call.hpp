@@ -51,8 +51,10 @@ struct Call {
   /// Whether the plan is still to be made.
   bool plans;
   Phase phase;
+  /// Within the domain, whose first rank has the number `first_rank` in the group.
   std::int32_t rank;
   std::int32_t num_ranks;
+  std::int32_t first_rank;
   std::int32_t num_teams;
   std::int32_t team_size;
   /// For the back end: each worker's share of its team's fast memory.

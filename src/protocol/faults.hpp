@@ -34,9 +34,17 @@ FANFOLD_WORK bool claim_fault(const Context& context) {
   return SystemAtomic<std::uint32_t>(context.state().failed).exchange(1, kRelaxed) == 0;
 }
 
-FANFOLD_WORK void tell_host(const Context& context, const Fault& fault) {
-  context.call.status->fault = fault;
-  SystemAtomic<std::uint32_t>(context.call.status->faulted).store(1, kRelease);
+FANFOLD_WORK void record_fault(Status& status, const Fault& fault) {
+  status.fault = fault;
+  SystemAtomic<std::uint32_t>(status.faulted).store(1, kRelease);
+}
+
+/// For a fault that names ranks by their number in the domain.
+FANFOLD_WORK void tell_host(const Context& context, Fault fault) {
+  const Call& call = context.call;
+  fault.finder = call.first_rank + call.rank;
+  fault.peer += call.first_rank;
+  record_fault(*call.status, fault);
 }
 
 FANFOLD_WORK void sound_alarm(const Context& context, Alarm alarm) {
@@ -77,6 +85,9 @@ FANFOLD_WORK Fault call_roll(const Context& context, int suspect) {
 template <Signaller W>
 FANFOLD_COLD void give_up(const Context& context, Alarm alarm) {
   if (!claim_fault(context)) return;
+  if (alarm.kind == FaultKind::kRelayed) {
+    return record_fault(*context.call.status, context.call.window->relayed[alarm.peer]);
+  }
   sound_alarm(context, alarm);
   Fault fault{alarm.kind, alarm.peer};
   if (alarm.kind == FaultKind::kTimeout) {
@@ -97,10 +108,10 @@ FANFOLD_WORK void mask_on_timeout(const Context& context, int peer) {
 template <Signaller W>
 FANFOLD_WORK bool must_stop(const Context& context) {
   const bool failed = has_failed(*context.call.window);
-  const std::uint64_t alarm =
-      SystemAtomic<std::uint64_t>(context.call.window->alarm).load(kRelaxed);
-  if (alarm != 0 && !failed) give_up<W>(context, Alarm::of(alarm));
-  return failed || alarm != 0;
+  const SystemAtomic<std::uint64_t> alarm(context.call.window->alarm);
+  const bool sounds = alarm.load(kRelaxed) != 0;
+  if (sounds && !failed) give_up<W>(context, Alarm::of(alarm.load(kAcquire)));
+  return failed || sounds;
 }
 
 }  // namespace fanfold::protocol

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "protocol/judging.hpp"
 #include "protocol/quantising.hpp"
 #include "protocol/signals.hpp"
 
@@ -19,6 +20,13 @@ FANFOLD_WORK void read_mask(W& worker, Context& context) {
                             (!call.plans && call.plan.summary->masked[peer]));
   }
   worker.sync();
+}
+
+template <Signaller W>
+FANFOLD_WORK void read_windows(W& worker, Context& context) {
+  for (int peer = worker.lane(); peer < context.call.num_ranks; peer += W::kLanes) {
+    context.windows[peer] = context.call.window->peers[peer];
+  }
 }
 
 /// Joins the call. False if the group has ended. The rank's first team gets ticket 0.
@@ -38,9 +46,7 @@ FANFOLD_WORK bool begin_call(W& worker, Context& context) {
   const std::uint64_t rejections = state.rejections;
   const bool failed = has_failed(*call.window);
   const std::uint64_t alarm = SystemAtomic<std::uint64_t>(call.window->alarm).load(kRelaxed);
-  for (int peer = worker.lane(); peer < call.num_ranks; peer += W::kLanes) {
-    context.windows[peer] = call.window->peers[peer];
-  }
+  read_windows(worker, context);
   read_mask(worker, context);
 
   return in_one_lane(worker, [&] {
@@ -113,39 +119,10 @@ FANFOLD_WORK void send_headers(W& worker, const Context& context, const Launch& 
   }
 }
 
-/// The first field in which two headers differ, or -1.
-FANFOLD_WORK int first_difference(const Header& a, const Header& b) {
-  int field = -1;
-  // Backwards and to the end, so that all loads are in flight together.
-  FANFOLD_UNROLL
-  for (int i = kNumFields - 1; i >= 0; --i) field = a.shared[i] != b.shared[i] ? i : field;
-  return field;
-}
-
-/// What is wrong with the call, judged from headers that every rank has. Runs in one lane.
-FANFOLD_COLD inline Fault judge_headers(const Context& context) {
-  const PerRank<Header>& headers = context.headers();
-  const Header& mine = headers[context.call.rank];
-  const auto first = [&](auto test) {
-    for (int peer = 0; peer < context.call.num_ranks; ++peer) {
-      if (!context.masked[peer] && test(headers[peer])) return peer;
-    }
-    return -1;
-  };
-  if (const int peer = first([&](const Header& h) { return first_difference(mine, h) >= 0; });
-      peer >= 0) {
-    const int field = first_difference(mine, headers[peer]);
-    return {FaultKind::kMismatch, peer, field, {mine.shared[field], headers[peer].shared[field]}};
-  }
-  if (const int peer = first([](const Header& h) { return h.bad_token >= 0; }); peer >= 0) {
-    const Header& bad = headers[peer];
-    return {bad.bad_count ? FaultKind::kTooManyChoices : FaultKind::kBadId,
-            peer,
-            bad.bad_token,
-            {static_cast<std::uint64_t>(bad.bad_value), mine.shared[kExpertsField]}};
-  }
-  return {FaultKind::kMissingValues, first([](const Header& h) { return h.lacks_values; }),
-          first([](const Header& h) { return h.wants_values; })};
+/// Runs in one lane.
+FANFOLD_COLD inline Fault judge_domain(const Context& context) {
+  return judge(context.call.rank, context.call.num_ranks,
+               [&](int peer) { return context.masked[peer] ? nullptr : &context.headers()[peer]; });
 }
 
 /// True once all ranks are known to be in this call and to agree on it. All have then finished the
@@ -181,7 +158,7 @@ template <Signaller W>
   strays = worker.ballot(strays) != 0;
   if (worker.lane() == 0) {
     context.same_path = !strays;
-    if (!agree) fail(context, judge_headers(context));
+    if (!agree) fail(context, judge_domain(context));
   }
   worker.sync();
   return agree;

@@ -49,7 +49,8 @@ FANFOLD_WORK void route_choices(W& worker, const Context& context, const Chunk& 
   for (int list = worker.lane(); list < kMaxLists; list += W::kLanes) scratch.cursors[list] = 0;
   worker.sync();
   for_each_loaded(
-      worker, count, [&](int i) { return plan.route(chunk.first_token + i / top_k, i % top_k); },
+      worker, count,
+      [&](int i) { return plan.known_route(chunk.first_token + i / top_k, i % top_k); },
       [&](int i, Route route) {
         if (i >= count) return;
         const int list = route.rank < 0 ? kNoList : route.rank * shares + i / top_k % shares;

@@ -14,15 +14,20 @@ inline constexpr int kTileRows = 128;
 /// Words in a row of an output that is not in WordLayout::kRows.
 FANFOLD_HD int row_words(const Columns& columns) { return columns.num_bytes / 4; }
 
-FANFOLD_WORK std::uint32_t& word_at(const Call& call, const Columns& columns, int row, int word) {
-  auto* words = reinterpret_cast<std::uint32_t*>(columns.to);
-  if (columns.layout == WordLayout::kColumns) {
-    const std::int64_t column = std::int64_t{row / call.column_rows} * row_words(columns) + word;
-    return words[column * call.column_rows + row % call.column_rows];
-  }
-  const std::int64_t tile = std::int64_t{row / kTileRows} * row_words(columns) + word;
-  const int place = row % 32 * 4 + row % kTileRows / 32;
-  return words[tile * kTileRows + place];
+/// The words of one row of such an output.
+struct ScatteredRow {
+  std::uint32_t* first;
+  std::int64_t stride;
+
+  FANFOLD_WORK std::uint32_t& operator[](int word) const { return first[word * stride]; }
+};
+
+FANFOLD_WORK ScatteredRow scattered_row(const Call& call, const Columns& columns, int row) {
+  const bool in_columns = columns.layout == WordLayout::kColumns;
+  const int together = in_columns ? call.column_rows : kTileRows;
+  const int place = in_columns ? row % together : row % 32 * 4 + row % kTileRows / 32;
+  const std::int64_t block = std::int64_t{row / together} * row_words(columns) * together;
+  return {reinterpret_cast<std::uint32_t*>(columns.to) + block + place, together};
 }
 
 /// A row's source, or a negative row for none.
@@ -39,7 +44,6 @@ FANFOLD_WORK void scatter(W& worker, const Call& call, const Columns& columns, i
   constexpr int kRun = 16;
   const int words = row_words(columns);
   const int runs = ceil_div(words, kRun);
-  const std::int64_t stride = columns.layout == WordLayout::kColumns ? call.column_rows : kTileRows;
   for (int i = worker.lane(); i < count * runs; i += W::kLanes) {
     const Source source = source_at(i % count);
     if (source.row < 0) continue;
@@ -48,10 +52,10 @@ FANFOLD_WORK void scatter(W& worker, const Call& call, const Columns& columns, i
     std::array<std::uint32_t, kRun> loaded{};
     FANFOLD_UNROLL
     for (int j = 0; j < kRun; ++j) loaded[j] = from[least(first + j, words - 1)];
-    std::uint32_t* to = &word_at(call, columns, source.row, first);
+    const ScatteredRow to = scattered_row(call, columns, source.row);
     FANFOLD_UNROLL
     for (int j = 0; j < kRun; ++j) {
-      if (first + j < words) to[j * stride] = loaded[j];
+      if (first + j < words) to[first + j] = loaded[j];
     }
   }
 }
@@ -65,7 +69,8 @@ FANFOLD_WORK void fill_output(W& worker, const Call& call, std::int64_t first, s
     const Columns& columns = call.payloads[p];
     if (columns.layout != WordLayout::kRows) {
       for (std::int64_t i = worker.lane(); i < count * row_words(columns); i += W::kLanes) {
-        word_at(call, columns, static_cast<int>(first + i % count), static_cast<int>(i / count)) =
+        scattered_row(call, columns,
+                      static_cast<int>(first + i % count))[static_cast<int>(i / count)] =
             byte * 0x01010101U;
       }
       continue;

@@ -44,10 +44,9 @@ struct PlanSummary {
   bool is_direct;
   PerRank<bool> masked;
   PerRank<std::int32_t> num_tokens;
-  PerRank<std::int32_t> capacities;
 };
 
-struct Route {
+struct alignas(8) Route {
   /// -1 if the choice names no expert or its row was dropped.
   int rank;
   std::int32_t row;
@@ -65,12 +64,15 @@ struct PlanView {
   std::int32_t* offsets;      // [local_segments]
   RowRange* padding;          // [local_segments]
   std::int32_t* first_rows;   // [num_segments]
+  std::int32_t* capacities;   // [ranks]
   std::int32_t* tile_starts;  // [num_tiles][num_keys]
   std::uint32_t* choices;     // [num_tokens][stride], key and ordinal
   // Only for the direct path.
   std::uint8_t* servers;          // [num_tokens][stride]
   std::int32_t* owners_rows;      // [local_segments][ranks], each owner's first row
   std::uint32_t* owners_choices;  // [ranks][direct_choices], segment and number
+  /// Only across domains: every choice's route, worked out beforehand.
+  Route* routes;
   /// Where each key's slots begin, with one more key for the empty slots and an end; then the
   /// slots.
   const std::int32_t* placement;
@@ -140,9 +142,14 @@ struct PlanView {
     place = in_segment(place);
     const auto server = static_cast<int>(place.group / static_cast<std::uint32_t>(local_segments));
     const std::int64_t row = std::int64_t{first_rows[place.group]} + place.number;
-    const bool kept = row < limit(summary->capacities[server],
-                                  static_cast<int>(place.group) - server * local_segments);
+    const bool kept =
+        row < limit(capacities[server], static_cast<int>(place.group) - server * local_segments);
     return {kept && packed != kNoChoice ? server : -1, static_cast<std::int32_t>(row)};
+  }
+
+  /// As `route`, for a batch whose routes may have come from another domain.
+  [[nodiscard]] FANFOLD_HD Route known_route(int token, int k) const {
+    return routes == nullptr ? route(token, k) : routes[token * stride + k];
   }
 
   /// Where choice k of a token lies in an array that is shaped like the routing.
@@ -158,6 +165,8 @@ struct PlanShape {
   int num_ranks;
   /// Zero unless the plan may serve the direct path.
   int direct_choices;
+  /// Whether the ranks are in several domains.
+  bool crosses = false;
 };
 
 struct PlanStorage {
@@ -170,7 +179,7 @@ inline PlanStorage lay_out_plan(const PlanShape& shape, void* storage) {
   constexpr int kWantedTiles = 16;
   constexpr int kLeastTileChoices = 2048;
   constexpr int kMostTileChoices = 1 << (kOrdinalBits - 1);
-  const auto& [routing, options, rank, num_ranks, direct_choices] = shape;
+  const auto& [routing, options, rank, num_ranks, direct_choices, crosses] = shape;
 
   PlanView view{};
   view.rank = rank;
@@ -208,8 +217,10 @@ inline PlanStorage lay_out_plan(const PlanShape& shape, void* storage) {
   place(view.offsets, view.local_segments);
   place(view.padding, view.local_segments);
   place(view.first_rows, view.num_segments);
+  place(view.capacities, num_ranks);
   place(view.tile_starts, std::int64_t{view.num_tiles} * view.num_keys);
   place(view.choices, num_choices);
+  if (crosses) place(view.routes, num_choices);
   if (direct_choices > 0) {
     place(view.servers, num_choices);
     place(view.owners_rows, view.num_segments);

@@ -18,15 +18,13 @@ FANFOLD_WORK void send_count(const Context& context, int segment, std::int32_t c
   server.counts[segment % call.plan.local_segments * call.num_ranks + call.rank] = count;
 }
 
-/// Places the segments of `server`, and calls `take(local segment, owner, its first row)`. Rows
-/// past the capacity do not exist, so every figure that is kept fits 32 bits.
+/// Places the segments of `server`, whose header is given, and calls `take(local segment, owner,
+/// its first row)`. Rows past the capacity do not exist, so every figure that is kept fits 32 bits.
 template <Signaller W, class CountOf, class Take>
-FANFOLD_WORK Reply lay_out_segments(W& worker, const Context& context, int server, CountOf count_of,
-                                    Take take) {
+FANFOLD_WORK Reply lay_out_segments(W& worker, const Context& context, int num_ranks, int server,
+                                    const Header& header, CountOf count_of, Take take) {
   // Copies, since the compiler must assume that each store changes the context.
   const PlanView plan = context.call.plan;
-  const int num_ranks = context.call.num_ranks;
-  const Header& header = context.headers()[server];
   const std::int64_t capacity = header.capacity;
   const bool drops = header.drops;
   const bool is_strided = plan.layout == Layout::kStrided;
@@ -78,12 +76,17 @@ FANFOLD_WORK Reply lay_out_segments(W& worker, const Context& context, int serve
   return {needed, needed > capacity && !drops};
 }
 
+FANFOLD_WORK Fault overflow_of(const PlanView& plan, int server, const Header& header,
+                               const Reply& reply) {
+  return {
+      FaultKind::kOverflow,
+      server,
+      plan.layout == Layout::kStrided ? 1 : 0,
+      {static_cast<std::uint64_t>(reply.rows_needed), static_cast<std::uint64_t>(header.capacity)}};
+}
+
 FANFOLD_WORK void report_overflow(const Context& context, int server, const Reply& reply) {
-  fail(context, {FaultKind::kOverflow,
-                 server,
-                 context.call.plan.layout == Layout::kStrided ? 1 : 0,
-                 {static_cast<std::uint64_t>(reply.rows_needed),
-                  static_cast<std::uint64_t>(context.headers()[server].capacity)}});
+  fail(context, overflow_of(context.call.plan, server, context.headers()[server], reply));
 }
 
 /// Records in the plan what all ranks said in their headers.
@@ -99,7 +102,7 @@ FANFOLD_WORK void summarise(W& worker, const Context& context, bool is_direct) {
     summary.masked[peer] = masked;
     summary.num_tokens[peer] = context.num_tokens[peer];
     // With no room, every choice of a masked rank counts as dropped.
-    summary.capacities[peer] = masked ? 0 : context.headers()[peer].capacity;
+    context.call.plan.capacities[peer] = masked ? 0 : context.headers()[peer].capacity;
   }
   top_k = largest(worker, top_k);
   max_tokens = largest(worker, max_tokens);
@@ -126,9 +129,9 @@ FANFOLD_WORK bool agree_on_rows(W& worker, Context& context, std::int32_t* scrat
     const auto word = [&](int segment, int owner) -> auto& {
       return scratch[segment * call.num_ranks + owner];
     };
-    const Reply reply =
-        lay_out_segments(worker, context, call.rank, word,
-                         [&](int segment, int owner, int row) { word(segment, owner) = row; });
+    const Reply reply = lay_out_segments(
+        worker, context, call.num_ranks, call.rank, context.headers()[call.rank], word,
+        [&](int segment, int owner, int row) { word(segment, owner) = row; });
     for (int peer = worker.lane(); peer < call.num_ranks; peer += W::kLanes) {
       context.windows[peer]->replies[call.rank] = reply;
     }
@@ -164,6 +167,25 @@ FANFOLD_WORK void empty_plan(W& worker, const PlanView& plan) {
   if (worker.lane() == 0) plan.summary->num_dropped = 0;
 }
 
+/// Run by a team once all tiles are counted. Completes the header, and calls `take(segment,
+/// count)`.
+template <Signaller W, class Take>
+FANFOLD_WORK void add_up_tiles(W& worker, Context& context, Take take) {
+  const PlanView& plan = context.call.plan;
+  // The last worker has the fewest keys to add up.
+  if (worker.index_in_team() == context.call.team_size - 1 && worker.lane() == 0) {
+    describe_inputs(context.call);
+    describe_routing(context);
+  }
+  for_each_in_team(worker, context.call.team_size, plan.num_keys, [&](int key) {
+    constexpr int kDepth = 16;
+    plan.share_out(
+        key, replace_by_starts<kDepth>(&plan.tile_start(0, key), plan.num_tiles, plan.num_keys),
+        take);
+  });
+  worker.sync_team();
+}
+
 /// Run by a team for each tile. `context.call` is already a copy of `launch.call`.
 template <Signaller W>
 FANFOLD_WORK void run_planning(W& worker, Context& context, const Launch& launch, int tile,
@@ -188,19 +210,8 @@ FANFOLD_WORK void run_planning(W& worker, Context& context, const Launch& launch
 
   const bool speaks = context.is_last && context.is_open;
   if (speaks) {
-    // The last worker has the fewest keys to add up.
-    if (worker.index_in_team() == call.team_size - 1 && worker.lane() == 0) {
-      describe_inputs(context.call);
-      describe_routing(context);
-    }
-    for_each_in_team(worker, call.team_size, plan.num_keys, [&](int key) {
-      constexpr int kDepth = 16;
-      const int total =
-          replace_by_starts<kDepth>(&plan.tile_start(0, key), plan.num_tiles, plan.num_keys);
-      plan.share_out(key, total,
-                     [&](int segment, int count) { send_count(context, segment, count); });
-    });
-    worker.sync_team();
+    add_up_tiles(worker, context,
+                 [&](int segment, int count) { send_count(context, segment, count); });
     if (leads) send_headers(worker, context, launch, true);
   }
   number_tile(worker, context, stretch, [](int /*token*/, int /*k*/, std::uint32_t /*packed*/) {});

@@ -13,7 +13,7 @@ enum class FaultKind : std::uint32_t {
   /// `peer` has `values[1]` in header field `detail`, where this rank has `values[0]`.
   kMismatch,
   kRejected,
-  /// `peer` sends no values, and rank `detail` wants them.
+  /// `peer` sends no values, and another rank wants them.
   kMissingValues,
   /// Token `detail` of `peer` has id `values[0]`, and there are `values[1]` experts.
   kBadId,
@@ -28,13 +28,23 @@ enum class FaultKind : std::uint32_t {
   kCancelled,
   /// Two launches of `peer` ran at once.
   kOverlap,
+  /// The network brings nothing from `peer`, which is kUnknownRank if there is no telling.
+  kUnreachable,
+  /// `peer` replays another call than this rank.
+  kOutOfStep,
+  /// Only in an alarm: `peer` has left the whole fault in the window.
+  kRelayed,
 };
+
+inline constexpr int kUnknownRank = -1;
 
 struct Fault {
   FaultKind kind;
   std::int32_t peer;
   std::int32_t detail = 0;
   std::array<std::uint64_t, 2> values = {};
+  /// The rank that found it, which is "this rank" above.
+  std::int32_t finder = 0;
 };
 
 struct Status {
@@ -47,6 +57,14 @@ struct Status {
   Fault fault;
   /// The row count of the last plan without a capacity.
   std::int64_t num_rows;
+
+  // Across domains.
+
+  /// Set by the host when it gives up on the network, after `lost_peer`.
+  std::uint32_t link_lost;
+  std::int32_t lost_peer;
+  /// Changes with each task, and is odd while a call has begun and not ended.
+  std::uint32_t progress;
 };
 
 }  // namespace fanfold::protocol

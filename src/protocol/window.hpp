@@ -8,6 +8,7 @@
 
 #include "fanfold/limits.hpp"
 #include "protocol/portable.hpp"
+#include "protocol/status.hpp"
 
 namespace fanfold::protocol {
 
@@ -109,6 +110,8 @@ struct State {
   std::uint64_t heartbeat;
   /// For each hop of a direct call. A team's first ticket also tells which team came first.
   std::array<std::uint32_t, 2> hop_tickets;
+  /// Across domains.
+  std::uint32_t tasks_begun;
   alignas(kLineBytes) std::uint32_t tickets;
   alignas(kLineBytes) std::array<std::uint32_t, kMaxSlots> parts_done;
 };
@@ -124,6 +127,8 @@ struct alignas(kLineBytes) Window {
   /// Non-zero once a rank has given up; see faults.hpp.
   alignas(kLineBytes) std::uint64_t alarm;
   PerRank<std::uint64_t> rejections;
+  /// What each peer has learnt from other domains.
+  PerRank<Fault> relayed;
 
   /// Two copies, chosen by call number, since a rank can be one call ahead of a peer.
   std::array<PerRank<Header>, 2> headers;

@@ -51,9 +51,20 @@ void check_quantising(const Exchange& exchange) {
 
 }  // namespace
 
+void check_topology(const Topology& topology) {
+  const auto [rank, num_ranks, domain_size] = topology;
+  require_range("the number of ranks in a domain (domain_size)", domain_size, 1, kMaxRanks);
+  require_range("the number of ranks", num_ranks, 1, kMaxGroupRanks);
+  require(num_ranks % domain_size == 0, "domain_size is ", domain_size, ", which does not divide ",
+          num_ranks, " ranks");
+  require(rank >= 0 && rank < num_ranks, "there is no rank ", rank, " among ", num_ranks);
+}
+
 void check_group(int num_ranks, const GroupOptions& options) {
   constexpr std::chrono::hours kLongestTimeout{24 * 365};
-  require_range("the number of ranks", num_ranks, 1, kMaxRanks);
+  check_topology({0, num_ranks, options.domain_size.value_or(1)});
+  require(options.mask == nullptr || options.domain_size.value_or(num_ranks) == num_ranks,
+          "only a group of one domain can mask ranks, since NCCL cannot go on without one");
   require_range("window_bytes", options.window_bytes, kMinWindowBytes, kMaxWindowBytes);
   require(options.sms.value_or(1) >= 1, "sms is ", options.sms.value_or(1),
           "; it must be positive");

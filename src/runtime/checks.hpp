@@ -2,10 +2,12 @@
 #pragma once
 
 #include "fanfold/group.hpp"
+#include "fanfold/topology.hpp"
 #include "runtime/exchange.hpp"
 
 namespace fanfold {
 
+void check_topology(const Topology& topology);
 void check_group(int num_ranks, const GroupOptions& options);
 void check_planning(const Routing& routing, const PlanOptions& options, int num_ranks);
 /// What can be said of an exchange before its plan exists.

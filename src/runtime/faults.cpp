@@ -50,7 +50,8 @@ std::string rejected(int rank) {
                 " refused a call that other ranks made; its own error has the cause");
 }
 
-std::string describe_mismatch(const Fault& fault, int rank) {
+std::string describe_mismatch(const Fault& fault) {
+  const int rank = fault.finder;
   const auto differ = [&](const auto& what, auto describe) {
     return concat("ranks disagree on ", what, ": rank ", rank, " has ", describe(fault.values[0]),
                   " and rank ", fault.peer, " has ", describe(fault.values[1]));
@@ -91,15 +92,25 @@ std::string describe_mismatch(const Fault& fault, int rank) {
 
 std::string describe_timeout(const Fault& fault, const Reporter& reporter) {
   std::string text = concat("rank ", fault.peer, " did not answer in time (the timeout on rank ",
-                            reporter.rank, " is ", reporter.timeout_seconds, " s)");
+                            reporter.topology.rank, " is ", reporter.timeout_seconds, " s)");
   std::string others;
-  for (int peer = 0; peer < reporter.num_ranks; ++peer) {
-    if (peer != fault.peer && (fault.values.at(peer / 64) >> peer % 64 & 1) != 0) {
+  const int domain_size = reporter.topology.domain_size;
+  for (int place = 0; place < domain_size; ++place) {
+    const int peer = fault.finder / domain_size * domain_size + place;
+    if (peer != fault.peer && (fault.values.at(place / 64) >> place % 64 & 1) != 0) {
       others += concat(others.empty() ? "; also silent: " : ", ", peer);
     }
   }
   return concat(text, others, "; it has stopped, or makes other calls, or needs a longer timeout",
                 reporter.is_local ? "; local ranks need a thread each, as fanfold.run gives" : "");
+}
+
+std::string describe_unreachable(const Fault& fault, const Reporter& reporter) {
+  return concat(fault.peer == protocol::kUnknownRank ? "some rank" : concat("rank ", fault.peer),
+                " cannot be reached over the network from rank ", fault.finder,
+                " (the timeout on rank ", reporter.topology.rank, " is ", reporter.timeout_seconds,
+                " s); the link is down, or that rank or one that it waited for has stopped, makes "
+                "other calls or needs a longer timeout");
 }
 
 }  // namespace
@@ -112,12 +123,12 @@ std::uint64_t format_field(RowFormat format) {
 void throw_fault(const Fault& fault, const Reporter& reporter) {
   switch (fault.kind) {
     case FaultKind::kMismatch:
-      throw MismatchError(describe_mismatch(fault, reporter.rank));
+      throw MismatchError(describe_mismatch(fault));
     case FaultKind::kRejected:
       throw MismatchError(rejected(fault.peer));
     case FaultKind::kMissingValues:
       throw MismatchError(
-          concat("rank ", fault.detail, " expects values, but rank ", fault.peer, " passed none"));
+          concat("rank ", fault.peer, " passed no values, and another rank expects them"));
     case FaultKind::kBadId:
       throw RoutingError(concat("rank ", fault.peer, ", token ", fault.detail, " has expert id ",
                                 static_cast<std::int64_t>(fault.values[0]), "; ids run from 0 to ",
@@ -141,7 +152,14 @@ void throw_fault(const Fault& fault, const Reporter& reporter) {
       throw PeerTimeout(describe_timeout(fault, reporter));
     case FaultKind::kCancelled:
       throw PeerTimeout(concat("rank ", fault.peer, " was interrupted"));
+    case FaultKind::kUnreachable:
+      throw PeerTimeout(describe_unreachable(fault, reporter));
+    case FaultKind::kOutOfStep:
+      throw MismatchError(concat("ranks ", fault.finder, " and ", fault.peer,
+                                 " are in different calls; across domains, all ranks must replay "
+                                 "the graphs that they captured together"));
     case FaultKind::kOverlap:
+    case FaultKind::kRelayed:
     case FaultKind::kNone:
       break;
   }

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "fanfold/payload.hpp"
+#include "fanfold/topology.hpp"
 #include "protocol/status.hpp"
 
 namespace fanfold {
@@ -12,8 +13,7 @@ namespace fanfold {
 std::uint64_t format_field(RowFormat format);
 
 struct Reporter {
-  int rank;
-  int num_ranks;
+  Topology topology;
   double timeout_seconds;
   bool is_local;
 };

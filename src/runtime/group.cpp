@@ -2,38 +2,16 @@
 
 #include <algorithm>
 
-#include "cpu/backend.hpp"
 #include "fanfold/errors.hpp"
+#include "fanfold/shared_memory.hpp"
 #include "runtime/checks.hpp"
 #include "runtime/plan_access.hpp"
+#include "runtime/platform.hpp"
 #include "runtime/rank.hpp"
 #include "runtime/text.hpp"
 
-#if FANFOLD_WITH_CUDA
-#include "cuda/backend.hpp"
-#endif
-
 namespace fanfold {
 namespace {
-
-using Backends = std::vector<std::unique_ptr<protocol::Backend>>;
-
-Backends make_backends(int count, const GroupOptions& options) {
-  if (options.gpu) {
-#if FANFOLD_WITH_CUDA
-    return gpu::make_backends(count, options);
-#else
-    throw Error("this build of fanfold has no CUDA support; reinstall it with nvcc on the PATH");
-#endif
-  }
-  const bool is_custom = options.overrides != nullptr && options.overrides->make_backend;
-  Backends backends;
-  for (int rank = 0; rank < count; ++rank) {
-    backends.push_back(is_custom ? options.overrides->make_backend(rank)
-                                 : std::make_unique<cpu::Backend>(options));
-  }
-  return backends;
-}
 
 /// `sharers` ranks run on the device. On a GPU they must all fit at once; threads can take turns.
 int choose_sms(const protocol::Backend& backend, const GroupOptions& options, int num_ranks,
@@ -48,48 +26,98 @@ int choose_sms(const protocol::Backend& backend, const GroupOptions& options, in
 /// What ranks tell each other as they form a group.
 struct Introduction {
   std::int64_t window_bytes;
-  std::int32_t sms;
+  std::int32_t domain_size;
   bool on_gpu;
   bool masks;
+  bool has_nccl;
+
+  bool operator==(const Introduction&) const = default;
 };
+
+/// Fails on all ranks unless all have sound options that suit each other.
+void introduce(const Bootstrap& bootstrap, const GroupOptions& options) {
+  check_topology({bootstrap.rank, bootstrap.num_ranks, 1});
+  bootstrap.attempt([&] { check_group(bootstrap.num_ranks, options); });
+  const Introduction mine{options.window_bytes, options.domain_size.value_or(0),
+                          options.gpu.has_value(), options.mask != nullptr,
+                          options.nccl != nullptr};
+  const std::vector<Introduction> all = bootstrap.gather(mine);
+  const auto other = std::ranges::find_if(all, [&](const auto& theirs) { return theirs != mine; });
+  if (other == all.end()) return;
+  throw MismatchError(concat("ranks ", bootstrap.rank, " and ", other - all.begin(),
+                             " disagree on the kind of device, masking, window_bytes, domain_size "
+                             "or whether they bring a NCCL communicator"));
+}
+
+/// `memory` owns the domain's windows, unless the caller does.
+std::unique_ptr<Rank> join(const Bootstrap& bootstrap, const GroupOptions& options,
+                           std::span<void* const> windows, std::shared_ptr<void> memory) {
+  const Topology topology{bootstrap.rank, bootstrap.num_ranks, options.domain_size.value()};
+  Backends backends;
+  int sms = 0;
+  bootstrap.attempt([&] {
+    require(options.gpu || options.transport || !topology.crosses(),
+            "several domains on the CPU need a transport");
+    backends = make_backends(1, options);
+    sms = choose_sms(*backends[0], options, topology.domain_size, 1);
+  });
+  const int most_sms = std::ranges::max(bootstrap.gather(sms));
+  const Membership membership{
+      topology, sms, {options.gpu.has_value(), most_sms, most_sms}, std::move(memory), false};
+  std::optional<net::Links> links;
+  if (topology.crosses())
+    links = connect_domains(bootstrap, topology, backends[0]->status(), options);
+  std::unique_ptr<Rank> rank;
+  // Also keeps any rank from signalling a window that its owner has yet to clear.
+  bootstrap.attempt([&] {
+    rank = std::make_unique<Rank>(std::move(backends[0]), membership, windows, options,
+                                  std::move(links));
+  });
+  return rank;
+}
+
+GroupOptions in_domains_of(int domain_size, int num_ranks, GroupOptions options) {
+  options.domain_size = domain_size;
+  check_group(num_ranks, options);
+  return options;
+}
+
+GroupOptions in_one_domain(int num_ranks, const GroupOptions& options) {
+  require(options.domain_size.value_or(num_ranks) == num_ranks, "this group is one domain of ",
+          num_ranks, " ranks, so it takes no other domain_size");
+  return in_domains_of(num_ranks, num_ranks, options);
+}
 
 }  // namespace
 
+Group::Group(const Bootstrap& bootstrap, const GroupOptions& options) {
+  introduce(bootstrap, options);
+  const int size =
+      options.domain_size ? *options.domain_size : find_domain_size(bootstrap, options.gpu);
+  const GroupOptions settled = in_domains_of(size, bootstrap.num_ranks, options);
+  const auto memory = std::make_shared<SharedMemory>(
+      share_memory(bootstrap, size, options.gpu, options.window_bytes));
+  std::vector<void*> windows(size);
+  std::ranges::transform(memory->views, windows.begin(), &std::shared_ptr<void>::get);
+  rank_ = join(bootstrap, settled, windows, memory);
+}
+
 Group::Group(const Bootstrap& bootstrap, std::span<void* const> windows,
              const GroupOptions& options) {
-  const int num_ranks = bootstrap.num_ranks;
-  check_group(num_ranks, options);
-  require(bootstrap.rank >= 0 && bootstrap.rank < num_ranks, "there is no rank ", bootstrap.rank,
-          " among ", num_ranks);
   const auto is_aligned = [](void* window) {
     return window != nullptr &&
            reinterpret_cast<std::uintptr_t>(window) % protocol::kLineBytes == 0;
   };
-  require(std::ssize(windows) == num_ranks && std::ranges::all_of(windows, is_aligned),
-          "a group needs a window for each rank, aligned to ", protocol::kLineBytes, " bytes");
-
-  Backends backends = make_backends(1, options);
-  const Introduction mine{options.window_bytes, choose_sms(*backends[0], options, num_ranks, 1),
-                          options.gpu.has_value(), options.mask != nullptr};
-  Membership membership{
-      bootstrap.rank, num_ranks, mine.sms, {options.gpu.has_value(), 0, 0}, nullptr};
-  for (int peer = 0; const Introduction& theirs : bootstrap.gather(mine)) {
-    if (theirs.window_bytes != mine.window_bytes || theirs.on_gpu != mine.on_gpu ||
-        theirs.masks != mine.masks) {
-      throw MismatchError(concat("ranks ", bootstrap.rank, " and ", peer,
-                                 " disagree on the kind of device, on masking or on window_bytes"));
-    }
-    membership.load.sms = membership.load.busy_sms = std::max(membership.load.sms, theirs.sms);
-    ++peer;
-  }
-  rank_ = std::make_unique<Rank>(std::move(backends[0]), membership, windows, options);
-  // No rank may signal a window that its owner has yet to clear.
-  std::ignore = bootstrap.gather(char{});
+  introduce(bootstrap, options);
+  bootstrap.attempt([&] {
+    require(std::ssize(windows) == bootstrap.num_ranks && std::ranges::all_of(windows, is_aligned),
+            "a group needs a window for each rank, aligned to ", protocol::kLineBytes, " bytes");
+  });
+  rank_ = join(bootstrap, in_one_domain(bootstrap.num_ranks, options), windows, nullptr);
 }
 
 std::vector<Group> Group::local(int num_ranks, const GroupOptions& options) {
-  check_group(num_ranks, options);
-  Backends backends = make_backends(num_ranks, options);
+  Backends backends = make_backends(num_ranks, in_one_domain(num_ranks, options));
   const int sms = choose_sms(*backends[0], options, num_ranks, num_ranks);
   const auto pitch = protocol::round_up<std::int64_t>(options.window_bytes, protocol::kLineBytes);
   const std::shared_ptr<void> memory = backends[0]->allocate(pitch * num_ranks);
@@ -100,14 +128,17 @@ std::vector<Group> Group::local(int num_ranks, const GroupOptions& options) {
   std::vector<Group> groups;
   groups.reserve(num_ranks);
   for (int rank = 0; rank < num_ranks; ++rank) {
-    const Membership membership{
-        rank, num_ranks, sms, {options.gpu.has_value(), sms, sms * num_ranks}, memory};
+    const Membership membership{{rank, num_ranks, num_ranks},
+                                sms,
+                                {options.gpu.has_value(), sms, sms * num_ranks},
+                                memory,
+                                true};
     GroupOptions own = options;
     const std::ptrdiff_t row = std::ptrdiff_t{rank} * num_ranks;
     if (own.mask != nullptr) own.mask += row;
     if (own.waited_ns != nullptr) own.waited_ns += row;
-    groups.push_back(
-        Group(std::make_unique<Rank>(std::move(backends[rank]), membership, windows, own)));
+    groups.push_back(Group(
+        std::make_unique<Rank>(std::move(backends[rank]), membership, windows, own, std::nullopt)));
   }
   return groups;
 }
@@ -121,8 +152,10 @@ Group::Group(Group&& other) noexcept = default;
 Group& Group::operator=(Group&& other) noexcept = default;
 Group::~Group() = default;
 
-int Group::rank() const { return rank_->membership().rank; }
-int Group::num_ranks() const { return rank_->membership().num_ranks; }
+int Group::rank() const { return rank_->membership().topology.rank; }
+int Group::num_ranks() const { return rank_->membership().topology.num_ranks; }
+int Group::domain_size() const { return rank_->membership().topology.domain_size; }
+std::int64_t Group::network_bytes() const { return rank_->network_bytes(); }
 int Group::sms() const { return rank_->membership().sms; }
 
 std::int64_t Group::plan_bytes(const Routing& routing, const PlanOptions& options) const {
@@ -164,7 +197,7 @@ void Group::combine_backward(const Plan& plan, const Payload& gradient, const vo
 
 std::vector<int> Group::take_timeouts() {
   std::vector<int> ranks;
-  for (int peer = 0; peer < num_ranks(); ++peer) {
+  for (int peer = 0; peer < domain_size(); ++peer) {
     const protocol::SystemAtomic<std::uint32_t> timed_out(
         rank_->backend().status().timed_out.at(peer));
     if (timed_out.load() == 0) continue;
@@ -185,8 +218,9 @@ void Group::cancel() {
 }
 
 void Group::register_memory(std::span<void* const> addresses, std::int64_t num_bytes) {
-  require(std::ssize(addresses) == num_ranks(), "registering takes an address for each rank");
-  rank_->registry().add(rank(), addresses, num_bytes);
+  require(std::ssize(addresses) == domain_size(),
+          "registering takes an address for each rank of the domain");
+  rank_->registry().add(rank() % domain_size(), addresses, num_bytes);
 }
 
 void Group::unregister_memory(const void* address) { rank_->registry().remove(address); }

@@ -17,9 +17,12 @@ using protocol::Operation;
 using protocol::Path;
 
 constexpr int kMaxDirectTopK = protocol::kMaxSparseRun - kMaxAddends;
-constexpr auto kMustFit =
-    "in a group that masks, a batch must fit the window and have a top-k of 1 to 30; ask "
-    "window_bytes_for how large a window it needs";
+
+void require_direct(const Call& call, bool is_direct) {
+  require(call.mask == nullptr || is_direct,
+          "in a group that masks, a batch must fit the window and have a top-k of 1 to ",
+          kMaxDirectTopK, "; ask window_bytes_for how large a window it needs");
+}
 
 bool choices_fit(const protocol::Areas& areas, std::int64_t num_tokens, std::int64_t top_k,
                  std::int64_t num_segments) {
@@ -36,12 +39,14 @@ void take_direct_path(Call& call, Path path) {
 
 /// Makes a direct fan-out do the planning too.
 void fuse(Call& fan_out, const Call& planning) {
-  const bool pushed = fan_out.header.pushed;
+  const protocol::Header own = fan_out.header;
   fan_out.operation = Operation::kPlan;
   fan_out.plans = true;
   fan_out.header = planning.header;
   fan_out.header.path = Path::kDirectFused;
-  fan_out.header.pushed = pushed;
+  fan_out.header.pushed = own.pushed;
+  fan_out.header.wants_values = own.wants_values;
+  fan_out.header.lacks_values = own.lacks_values;
 }
 
 }  // namespace
@@ -74,15 +79,19 @@ std::int64_t window_bytes_for(const BatchSize& batch) {
 
 Launcher::Launcher(const Membership& membership, const GroupOptions& options,
                    protocol::Window* window, protocol::Status& status)
-    : load_(membership.load), overrides_(options.overrides) {
-  common_.rank = membership.rank;
-  common_.num_ranks = membership.num_ranks;
+    : topology_(membership.topology),
+      staging_(options.window_bytes, topology_),
+      load_(membership.load),
+      overrides_(options.overrides) {
+  common_.rank = topology_.place();
+  common_.num_ranks = topology_.domain_size;
+  common_.first_rank = topology_.first_in_domain();
   common_.num_teams = membership.sms;
   common_.window = window;
-  common_.areas = {options.window_bytes, membership.num_ranks};
+  common_.areas = {options.window_bytes, topology_.domain_size};
   common_.status = &status;
   common_.mask = options.mask;
-  common_.waited_ns = options.waited_ns;
+  if (options.waited_ns != nullptr) common_.waited_ns = options.waited_ns + common_.first_rank;
   common_.timeout_ns =
       std::chrono::duration_cast<std::chrono::nanoseconds>(options.timeout).count();
   common_.bulk_copies = options.bulk_copies;
@@ -90,15 +99,16 @@ Launcher::Launcher(const Membership& membership, const GroupOptions& options,
 }
 
 protocol::PlanShape Launcher::shape_of(const Routing& routing, const PlanOptions& options) const {
-  protocol::PlanShape shape{routing, options, common_.rank, common_.num_ranks, 0};
+  protocol::PlanShape shape{
+      routing, options, topology_.rank, topology_.num_ranks, 0, topology_.crosses()};
   const protocol::PlanView view = protocol::lay_out_plan(shape, nullptr).view;
   const protocol::Areas& areas = common_.areas;
-  if (choices_fit(areas, view.num_tokens, view.stride, view.num_segments)) {
+  if (!shape.crosses && choices_fit(areas, view.num_tokens, view.stride, view.num_segments)) {
     shape.direct_choices = areas.max_choices();
   }
   require(protocol::ring_holds_lists(areas.ring_bytes(), view.stride),
           "the window is too small for up to ", view.stride, " choices per token");
-  require(common_.mask == nullptr || shape.direct_choices > 0, kMustFit);
+  require_direct(common_, shape.direct_choices > 0);
   require(common_.mask == nullptr || options.on_overflow == Overflow::kRaise,
           "a group that masks cannot drop rows, since its ranks may see different loads");
   return shape;
@@ -112,7 +122,9 @@ void Launcher::add_rejection(Launches& launches) const {
 
 Launch& Launcher::add(Launches& launches, Operation operation, const Plan& plan,
                       const Exchange& exchange) const {
-  const auto& [routing, options, rank, num_ranks, direct_choices] = PlanAccess::shape(plan);
+  const protocol::PlanShape shape = PlanAccess::shape(plan);
+  const Routing& routing = shape.routing;
+  const PlanOptions& options = shape.options;
   Launch& launch = launches.emplace_back();
   Call& call = launch.call = common_;
   call.operation = operation;
@@ -146,6 +158,8 @@ void Launcher::add_planning(Launches& launches, const Plan& plan, const Exchange
   constexpr int kChoicesPerTeam = 2048;
   Call& call = add(launches, Operation::kPlan, plan, next).call;
   call.plans = true;
+  // A peer that waits for its row count brings its values only in the next call.
+  call.header.wants_values = call.header.lacks_values = false;
   call.reports_rows = !PlanAccess::shape(plan).options.capacity;
   if (call.plan.direct_choices == 0) {
     call.num_teams = call.plan.num_tiles;
@@ -201,15 +215,20 @@ void Launcher::choose_path(Call& call, const Exchange& exchange) {
   }
 }
 
+std::int64_t Launcher::widest_row(int rows_per_token) const {
+  const int slot_rows = std::max(common_.num_ranks, rows_per_token);
+  const std::int64_t widest = protocol::widest_ring_row(common_.areas.ring_bytes(), slot_rows);
+  require(widest > 0, "the window is too small for ", slot_rows, " rows per token");
+  return topology_.crosses() ? std::min(widest, staging_.widest_row(rows_per_token)) : widest;
+}
+
 void Launcher::add_exchange(Launches& launches, const Plan& plan, const Exchange& exchange) const {
   const std::size_t first = launches.size();
   const protocol::PlanView view = PlanAccess::view(plan);
-  const int slot_rows = std::max(common_.num_ranks, exchange.invariant ? view.stride : 0);
-  const std::int64_t widest_row = protocol::widest_ring_row(common_.areas.ring_bytes(), slot_rows);
+  const std::int64_t widest = widest_row(exchange.invariant ? std::max(view.stride, 1) : 1);
   const std::int64_t input_rows = exchange.folds() ? plan.num_rows() : plan.num_tokens();
-  require(widest_row > 0, "the window is too small for ", slot_rows, " rows per token");
 
-  for (ColumnCutter cutter(exchange, widest_row); !cutter.is_done();) {
+  for (ColumnCutter cutter(exchange, widest); !cutter.is_done();) {
     Launch& launch = add(launches, exchange.operation, plan, exchange);
     Call& call = launch.call;
     describe_rows(call, plan, exchange);
@@ -237,14 +256,14 @@ void Launcher::add_exchange(Launches& launches, const Plan& plan, const Exchange
     return payload.to_layout != WordLayout::kRows;
   };
   require(is_whole || !(exchange.quantises() || std::ranges::any_of(exchange.payloads, scatters)),
-          "rows to quantise or to scatter may have ", widest_row, " bytes in this window");
+          "rows to quantise or to scatter may have ", widest, " bytes in this window");
   Call& call = launches.back().call;
   if (is_whole && view.direct_choices > 0 && exchange.operation != Operation::kScale) {
     choose_path(call, exchange);
   }
   require(call.mask == nullptr || exchange.operation != Operation::kScale,
           "a group that masks has no backward pass for a weighted combine");
-  require(call.mask == nullptr || call.tries_direct, kMustFit);
+  require_direct(call, call.tries_direct);
   if (first == 1 && call.tries_direct) {
     fuse(call, launches.front().call);
     launches.erase(launches.begin());

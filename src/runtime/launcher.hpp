@@ -12,12 +12,13 @@
 namespace fanfold {
 
 struct Membership {
-  int rank;
-  int num_ranks;
+  Topology topology;
   int sms;
   Load load;
-  /// The windows, if this process made them all.
-  std::shared_ptr<void> local_windows;
+  /// Owns the domain's windows, unless the user does.
+  std::shared_ptr<void> windows;
+  /// Whether all ranks are in this process.
+  bool is_local;
 };
 
 using Launches = std::vector<protocol::Launch>;
@@ -43,7 +44,11 @@ class Launcher {
                                       const Plan& plan, const Exchange& exchange) const;
   void describe_rows(protocol::Call& call, const Plan& plan, const Exchange& exchange) const;
   static void choose_path(protocol::Call& call, const Exchange& exchange);
+  /// The widest row that one launch moves.
+  [[nodiscard]] std::int64_t widest_row(int rows_per_token) const;
 
+  Topology topology_;
+  protocol::Staging staging_;
   protocol::Call common_{};
   Load load_;
   const Overrides* overrides_;

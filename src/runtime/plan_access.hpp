@@ -15,6 +15,7 @@ struct PlanAccess {
     plan.rank_ = shape.rank;
     plan.num_ranks_ = shape.num_ranks;
     plan.direct_choices_ = shape.direct_choices;
+    plan.crosses_ = shape.crosses;
     plan.storage_ = storage;
     const bool is_strided = shape.options.layout == Layout::kStrided;
     plan.num_rows_ =
@@ -23,12 +24,15 @@ struct PlanAccess {
   }
 
   static protocol::PlanShape shape(const Plan& plan) {
-    return {plan.routing_, plan.options_, plan.rank_, plan.num_ranks_, plan.direct_choices_};
+    return {plan.routing_,   plan.options_,        plan.rank_,
+            plan.num_ranks_, plan.direct_choices_, plan.crosses_};
   }
   static protocol::PlanView view(const Plan& plan) {
     return protocol::lay_out_plan(shape(plan), plan.storage_).view;
   }
   static std::uint64_t group_id(const Plan& plan) { return plan.group_id_; }
+  static std::shared_ptr<const net::Manifest>& manifest(Plan& plan) { return plan.manifest_; }
+  static const auto& manifest(const Plan& plan) { return plan.manifest_; }
   static void set_rows(Plan& plan, std::int64_t num_rows) { plan.num_rows_ = num_rows; }
 };
 

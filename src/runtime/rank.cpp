@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <utility>
 
 #include "fanfold/errors.hpp"
 #include "runtime/checks.hpp"
@@ -23,10 +24,11 @@ std::uint64_t next_group_id() {
 }  // namespace
 
 Rank::Rank(std::unique_ptr<protocol::Backend> backend, Membership membership,
-           std::span<void* const> windows, const GroupOptions& options)
+           std::span<void* const> windows, const GroupOptions& options,
+           std::optional<net::Links> links)
     : membership_(std::move(membership)),
       backend_(std::move(backend)),
-      launcher_(membership_, options, static_cast<Window*>(windows[membership_.rank]),
+      launcher_(membership_, options, static_cast<Window*>(windows[membership_.topology.place()]),
                 backend_->status()),
       timeout_seconds_(options.timeout.count()),
       id_(next_group_id()) {
@@ -34,11 +36,13 @@ Rank::Rank(std::unique_ptr<protocol::Backend> backend, Membership membership,
   std::ranges::transform(windows, window->peers.begin(),
                          [](void* peer) { return static_cast<Window*>(peer); });
   if (options.overrides != nullptr) window->state.calls = options.overrides->calls_made;
-  backend_->write(windows[membership_.rank], std::as_bytes(std::span(window.get(), 1)));
+  backend_->write(windows[membership_.topology.place()], std::as_bytes(std::span(window.get(), 1)));
+  if (links)
+    network_.emplace(membership_.topology, *backend_, std::move(*links), options.window_bytes);
 }
 
 Plan Rank::describe(const Routing& routing, const PlanOptions& options, void* storage) const {
-  check_planning(routing, options, membership_.num_ranks);
+  check_planning(routing, options, membership_.topology.num_ranks);
   require(reinterpret_cast<std::uintptr_t>(storage) % 16 == 0,
           "a plan's storage must be aligned to 16 bytes");
   return PlanAccess::make(id_, launcher_.shape_of(routing, options), storage);
@@ -91,6 +95,8 @@ Plan Rank::plan(const Routing& routing, const PlanOptions& options, void* storag
     backend_->wait(stream);
     throw_if_failed();
     PlanAccess::set_rows(plan, backend_->status().num_rows);
+    if (network_)
+      PlanAccess::manifest(plan) = network_->read_manifest(PlanAccess::view(plan), stream);
   }
   return plan;
 }
@@ -102,6 +108,7 @@ void Rank::exchange(const Plan& plan, const Exchange& exchange, Stream stream) {
             "the plan was made by another group or another rank");
     check_exchange(exchange, plan, PlanAccess::shape(plan).options.layout);
     launcher_.add_exchange(launches_, plan, exchange);
+    manifest_ = PlanAccess::manifest(plan);
   });
 }
 
@@ -139,15 +146,25 @@ void Rank::close(Stream stream) {
 
 void Rank::run(Stream stream) {
   for (protocol::Launch& launch : launches_) launch.call.launch = ++num_launches_;
+  bool has_waited = false;
   try {
-    backend_->run(launches_, stream);
+    has_waited = launch(launches_, stream);
   } catch (...) {
     launches_.clear();
     throw;
   }
   launches_.clear();
+  if (has_waited) throw_if_failed();
+}
+
+bool Rank::launch(std::span<protocol::Launch> launches, Stream stream) {
+  if (!network_) {
+    backend_->run(launches, stream);
+  } else if (!network_->run(launches, std::exchange(manifest_, nullptr).get(), stream)) {
+    return true;
+  }
   // On a GPU the launches may or may not have failed by now. Their error belongs to a later call.
-  if (!membership_.load.on_gpu) throw_if_failed();
+  return !membership_.load.on_gpu;
 }
 
 void Rank::run_deferred(Stream stream) {
@@ -157,7 +174,7 @@ void Rank::run_deferred(Stream stream) {
 void Rank::run_rejection(Stream stream) {
   Launches rejection;
   launcher_.add_rejection(rejection);
-  backend_->run(rejection, stream);
+  launch(rejection, stream);
 }
 
 void Rank::wait(Stream stream) {
@@ -175,10 +192,7 @@ void Rank::throw_fault_if_any() {
   protocol::Status& status = backend_->status();
   if (protocol::SystemAtomic<std::uint32_t>(status.faulted).load(protocol::kAcquire) == 0) return;
   has_thrown_ = true;
-  throw_fault(status.fault, {.rank = membership_.rank,
-                             .num_ranks = membership_.num_ranks,
-                             .timeout_seconds = timeout_seconds_,
-                             .is_local = membership_.local_windows != nullptr});
+  throw_fault(status.fault, {membership_.topology, timeout_seconds_, membership_.is_local});
 }
 
 }  // namespace fanfold

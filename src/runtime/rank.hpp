@@ -4,9 +4,10 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 
-#include "protocol/backend.hpp"
+#include "net/network.hpp"
 #include "runtime/launcher.hpp"
 
 namespace fanfold {
@@ -14,12 +15,15 @@ namespace fanfold {
 class Rank {
  public:
   /// Sets up the rank's own window. No rank may make a call before all have done so.
+  /// `windows` are those of its domain, and `links` lead to the others.
   Rank(std::unique_ptr<protocol::Backend> backend, Membership membership,
-       std::span<void* const> windows, const GroupOptions& options);
+       std::span<void* const> windows, const GroupOptions& options,
+       std::optional<net::Links> links);
 
   [[nodiscard]] const Membership& membership() const { return membership_; }
   [[nodiscard]] protocol::Backend& backend() const { return *backend_; }
   [[nodiscard]] Registry& registry() { return launcher_.registry(); }
+  [[nodiscard]] std::int64_t network_bytes() const { return network_ ? network_->bytes_sent() : 0; }
 
   /// The plan of these arguments, whether or not it has been made.
   [[nodiscard]] Plan describe(const Routing& routing, const PlanOptions& options,
@@ -39,6 +43,8 @@ class Rank {
   template <class Prepare>
   void make_call(bool defers, Stream stream, Prepare prepare);
   void run(Stream stream);
+  /// True if the host has waited for the outcome.
+  bool launch(std::span<protocol::Launch> launches, Stream stream);
   void run_deferred(Stream stream);
   void run_rejection(Stream stream);
   void wait(Stream stream);
@@ -48,6 +54,7 @@ class Rank {
   // Declared before the back end, which waits for its launches as it goes.
   Membership membership_;
   std::unique_ptr<protocol::Backend> backend_;
+  std::optional<net::Network> network_;
   Launcher launcher_;
   double timeout_seconds_;
   std::uint64_t id_;
@@ -55,6 +62,7 @@ class Rank {
   std::mutex mutex_;
   /// Between calls, what is left of a deferred one.
   Launches launches_;
+  std::shared_ptr<const net::Manifest> manifest_;
   std::uint64_t num_launches_ = 0;
   bool has_thrown_ = false;
   bool is_closed_ = false;

@@ -1,5 +1,6 @@
 """deep_ep.Buffer: the properties that DeepEP's tests assert, and its clients' call sequences."""
 
+import concurrent.futures
 import threading
 import warnings
 
@@ -13,7 +14,7 @@ import reference
 from cases import Case, copy_all, random_rows
 from deep_ep import Buffer
 from reference import assert_same_bits
-from worlds import in_processes, outcome_of
+from worlds import in_processes, outcome_of, to_host
 
 
 def topk_case(tokens, width, top_k=4, **options):
@@ -75,7 +76,7 @@ def test_the_layout_equals_a_direct_count(threads):
 
 @pytest.mark.parametrize("asynchronous", [False, True], ids=["vLLM", "SGLang prefill"])
 @pytest.mark.parametrize("with_topk", [True, False])
-def test_dispatch_and_combine(world, asynchronous, with_topk):
+def test_dispatch_and_combine(few, asynchronous, with_topk):
     case = topk_case((40, 0, 23), 256, layout="token", num_addends=2)
     scales = [random_rows(n, 2, torch.float32, n) for n in case.tokens]
 
@@ -120,7 +121,7 @@ def test_dispatch_and_combine(world, asynchronous, with_topk):
     maps = [(ids[:, :, None] == torch.arange(9)).any(1) for ids in case.routings]
     by_rank = Case(case.tokens, 256, 3, routings=maps, layout="token", num_addends=2)
     for rank, (rows, again, row_scales, ids, weights, counts, prefix, y, y_weights) in enumerate(
-        world.run(3, body)
+        few.run(3, body)
     ):
         case.check_rows(rank, rows)
         case.check_rows(rank, again)
@@ -142,16 +143,16 @@ def test_dispatch_and_combine(world, asynchronous, with_topk):
 
 
 def test_worst_case_rows(world):
-    case = topk_case((12, 9), 64, layout="token", capacity=24)
+    case = topk_case(world.spread(12, 9), 64, layout="token", capacity=96)
 
     def body(group):
         inputs = mine(group, case.x, case.routings, case.numbers)
-        return full_dispatch(Buffer(group), *inputs, 6, num_worst_tokens=24)[:4]
+        return full_dispatch(Buffer(group), *inputs, case.num_experts, num_worst_tokens=96)[:4]
 
-    for rank, (rows, ids, _, counts) in enumerate(world.run(2, body)):
+    for rank, (rows, ids, _, counts) in enumerate(world.run(case.ranks, body)):
         case.check_rows(rank, rows)
         expected = local_topk(case, rank)[0]
-        assert_same_bits(ids, torch.cat([expected, torch.full((24 - len(expected), 4), -1)]))
+        assert_same_bits(ids, torch.cat([expected, torch.full((96 - len(expected), 4), -1)]))
         assert counts == []
 
 
@@ -179,7 +180,7 @@ def expert_output(case, group):
     "finish", [{}, {"async_finish": True}, {"return_recv_hook": True}], ids=str
 )
 @pytest.mark.parametrize("quantise", [None, "fp8", "fp8-pow2", "fp8-ue8m0"])
-def test_low_latency(world, quantise, finish):
+def test_low_latency(few, quantise, finish):
     case = strided_case()
     scaling = {
         "use_fp8": bool(quantise),
@@ -237,7 +238,7 @@ def test_low_latency(world, quantise, finish):
         return counts, stats, tuple(handle), y, out
 
     for rank, (counts, stats, (src_info, layout_range, *sizes), y, out) in enumerate(
-        world.run(3, body)
+        few.run(3, body)
     ):
         layout = case.layouts[rank]
         case.check_sums(rank, y)
@@ -293,6 +294,117 @@ def test_two_micro_batches_run_each_others_hooks_from_two_threads(processes):
             case.check_sums(rank, state["y"])
 
 
+def micro_batch_of(tokens, seed):
+    """A batch, and the same one as a map, whose sums go in the order of the ranks."""
+    case = topk_case(tokens, 256, layout="token", seed=seed)
+    maps = [(ids[:, :, None] == torch.arange(case.num_experts)).any(1) for ids in case.routings]
+    return case, Case(tokens, 256, 3, routings=maps, layout="token", seed=seed)
+
+
+def busy(group):
+    """Keeps the current stream at work, so that a call that does not wait for it reads stale data."""
+    if group.device.type == "cuda":
+        torch.cuda._sleep(5_000_000)
+
+
+def made_late(group, *arrays):
+    """Copies of the arrays, which hold zeros until the current stream has done some work."""
+    copies = [torch.zeros_like(array) for array in arrays]
+    busy(group)
+    copy_all(copies, arrays)
+    return copies
+
+
+def check_micro_batches(batches, results):
+    for rank, mine_ in enumerate(results):
+        for (case, by_rank), (rows, ids, y) in zip(batches, mine_, strict=True):
+            case.check_rows(rank, rows)
+            assert_same_bits(ids, local_topk(case, rank)[0])
+            by_rank.check_sums(rank, y)
+
+
+def test_sglang_prefills_two_micro_batches(few):
+    """Dispatch a, dispatch b, combine a, combine b, each waited for only after the next is queued."""
+    batches = [micro_batch_of(tokens, seed) for seed, tokens in enumerate([(90, 3), (0, 41)])]
+    flags = {"async_finish": True, "allocate_on_comm_stream": True}
+
+    def body(group):
+        buffer, dispatched, combined = Buffer(group), [], []
+        for case, _ in batches:
+            x, ids, weights = made_late(group, *mine(group, case.x, case.routings, case.numbers))
+            *counts, in_rank, event = buffer.get_dispatch_layout(ids, 6, Buffer.capture(), **flags)
+            dispatched.append(
+                buffer.dispatch(
+                    *(x, None, *counts[:2], in_rank, counts[2], ids, weights),
+                    previous_event=event,
+                    config=Buffer.get_dispatch_config(2),
+                    **flags,
+                )
+            )
+        for (case, _), (rows, ids, _, _, handle, event) in zip(batches, dispatched, strict=True):
+            event.current_stream_wait()
+            (out,) = made_late(group, case.expert_output(group.rank).to(group.device))
+            y, _, event = buffer.combine(out, handle, previous_event=Buffer.capture(), **flags)
+            combined.append((rows.clone(), ids.clone(), y, event))
+        for *_, event in combined:
+            event.current_stream_wait()
+        return [(rows, ids, y.clone()) for rows, ids, y, _ in combined]
+
+    check_micro_batches(batches, few.run(2, body))
+
+
+def test_vllm_prefills_two_micro_batches_from_two_threads_and_a_side_stream(processes):
+    batches = [micro_batch_of(tokens, seed) for seed, tokens in enumerate([(90, 3), (0, 41)])]
+
+    def body(group):
+        buffer, on_gpu = Buffer(group), group.device.type == "cuda"
+        compute, side = (torch.cuda.Stream() if on_gpu else None for _ in range(2))
+        turns, results = [threading.Semaphore(1), threading.Semaphore(0)], [None] * 2
+
+        def micro_batch(index):
+            def yield_to_the_other():
+                turns[1 - index].release()
+                turns[index].acquire()
+
+            def communicate(call):
+                """Only the event orders the call after the compute stream."""
+                previous = Buffer.capture()
+                yield_to_the_other()
+                with torch.cuda.stream(side):
+                    outputs = call(previous)
+                    done = deep_ep.EventHandle()
+                done.current_stream_wait()
+                return outputs
+
+            def dispatch(previous):
+                *counts, in_rank, _ = buffer.get_dispatch_layout(ids, 6, previous)
+                return buffer.dispatch(
+                    *(x, None, *counts[:2], in_rank, counts[2], ids, weights),
+                    previous_event=previous,
+                )
+
+            case = batches[index][0]
+            turns[index].acquire()
+            with torch.cuda.stream(compute):
+                x, ids, weights = made_late(
+                    group, *mine(group, case.x, case.routings, case.numbers)
+                )
+                rows, row_ids, _, _, handle, event = communicate(dispatch)
+                assert event.event is None
+                (out,) = made_late(group, case.expert_output(group.rank).to(group.device))
+                y = communicate(
+                    lambda previous: buffer.combine(out, handle, previous_event=previous)
+                )
+                results[index] = to_host((rows, row_ids, y[0]))
+            turns[1 - index].release()
+
+        with concurrent.futures.ThreadPoolExecutor(2) as pool:
+            list(pool.map(micro_batch, range(2)))
+        return results
+
+    check_micro_batches(batches, processes.run(2, body))
+
+
 @pytest.mark.parametrize("silent_from", ["dispatch", "combine", "clean"])
 def test_a_rank_that_falls_silent_is_the_masked_one(threads, silent_from):
     case = strided_case((4, 4, 4))
@@ -330,7 +442,7 @@ def test_a_rank_that_falls_silent_is_the_masked_one(threads, silent_from):
 
 
 @pytest.mark.parametrize("mode", ["normal", "low latency", "elastic"])
-def test_an_index_out_of_range_is_an_error_on_every_rank(world, mode):
+def test_an_index_out_of_range_is_an_error_on_every_rank(few, mode):
     def body(group):
         ids = torch.tensor([[0, 1], [2, 3], [1, 4 if group.rank else 0]], device=group.device)
         x = torch.ones(3, 128, dtype=torch.bfloat16, device=group.device)
@@ -341,7 +453,7 @@ def test_an_index_out_of_range_is_an_error_on_every_rank(world, mode):
         else:
             low_latency_buffer(group).low_latency_dispatch(x, ids, 4, 4)
 
-    for outcome in world.run(2, outcome_of(body)):
+    for outcome in few.run(2, outcome_of(body)):
         assert isinstance(outcome, fanfold.RoutingError)
         assert "rank 1, token 2 has expert id 4" in str(outcome)
 

@@ -61,7 +61,7 @@ def check_handle(handle, case, rank, alignment, syncs):
 @pytest.mark.parametrize("syncs", [True, False])
 @pytest.mark.parametrize("expands", [False, True])
 @pytest.mark.parametrize(("alignment", "asynchronous", "biases"), [(1, False, 0), (8, True, 2)])
-def test_every_mode(world, expands, syncs, alignment, asynchronous, biases):
+def test_every_mode(few, expands, syncs, alignment, asynchronous, biases):
     case = elastic_case(expands, syncs, alignment, num_addends=biases)
     scales = [random_rows(n, 2, torch.float32, n) for n in case.tokens]
 
@@ -98,7 +98,7 @@ def test_every_mode(world, expands, syncs, alignment, asynchronous, biases):
             buffer.barrier()
         return [(rows, row_ids, row_weights), again], row_scales, y, y_weights
 
-    for rank, (dispatches, row_scales, y, y_weights) in enumerate(world.run(3, body)):
+    for rank, (dispatches, row_scales, y, y_weights) in enumerate(few.run(3, body)):
         layout = case.layouts[rank]
         for rows, ids, weights in dispatches:
             case.check_rows(rank, rows)
@@ -118,16 +118,16 @@ def test_every_mode(world, expands, syncs, alignment, asynchronous, biases):
 
 
 def test_a_single_reduction_adds_in_slot_order(world):
-    case = topk_case((20, 11), 256, invariant=True)
+    case = topk_case(world.spread(20, 11), 256, invariant=True)
 
     def body(group):
         buffer = ElasticBuffer(group, allow_multiple_reduction=False)
         handle = buffer.dispatch(
-            *mine(group, case.x, case.routings), num_experts=6, do_expand=True
+            *mine(group, case.x, case.routings), num_experts=case.num_experts, do_expand=True
         )[3]
         return buffer.combine(case.expert_output(group.rank).to(group.device), handle)[0]
 
-    for rank, y in enumerate(world.run(2, body)):
+    for rank, y in enumerate(world.run(case.ranks, body)):
         case.check_sums(rank, y)
 
 

@@ -41,7 +41,7 @@ def combine(buffer, group, case, handle, **options):
     ("capacity", "non_blocking"), [(None, False), (200, False), (200, True), (40, True), (0, True)]
 )
 def test_forward_and_backward(world, capacity, non_blocking, fused):
-    case = map_case(pad_multiple=8, capacity=capacity)
+    case = map_case(world.spread(19, 0, 70), pad_multiple=8, capacity=capacity)
 
     def body(group):
         buffer, inputs = buffer_for(group, case), inputs_of(group, case)
@@ -60,7 +60,9 @@ def test_forward_and_backward(world, capacity, non_blocking, fused):
         assert same_handle is handle
         return (rows, probs), again, sums, counts, handle[7], handle[8], handle[-1]
 
-    for rank, (rows, again, sums, counts, kept, tokens, flag) in enumerate(world.run(3, body)):
+    for rank, (rows, again, sums, counts, kept, tokens, flag) in enumerate(
+        world.run(case.ranks, body)
+    ):
         layout = case.layouts[rank]
         case.check_rows(rank, rows)
         case.check_rows(rank, again)
@@ -85,7 +87,7 @@ def test_an_overflow_sets_the_flag_and_the_next_call_is_whole(threads):
     assert threads.run(1, body) == [[(8, [4, 4, 0], [3, 4, 0], 1), (16, [4, 8, 4], [3, 5, 2], 0)]]
 
 
-def test_a_blocking_call_with_too_few_rows_raises(world):
+def test_a_blocking_call_with_too_few_rows_raises(few):
     case = map_case((30, 30))
 
     def body(group):
@@ -95,11 +97,11 @@ def test_a_blocking_call_with_too_few_rows_raises(world):
             )
         return True
 
-    assert world.run(2, body) == [True, True]
+    assert few.run(2, body) == [True, True]
 
 
 def test_arrays_may_have_any_size_that_holds_the_rows_in_use(world):
-    case = map_case((9, 5))
+    case = map_case(world.spread(9, 5))
 
     def body(group):
         buffer, inputs = buffer_for(group, case), inputs_of(group, case)
@@ -113,14 +115,14 @@ def test_arrays_may_have_any_size_that_holds_the_rows_in_use(world):
         assert [len(result[0]) for result in rows] == sizes
         return sums, [(result[0][: sizes[0]], result[1][: sizes[0]]) for result in rows]
 
-    for rank, (sums, all_rows) in enumerate(world.run(2, body)):
+    for rank, (sums, all_rows) in enumerate(world.run(case.ranks, body)):
         case.check_sums(rank, sums)
         for rows in all_rows:
             case.check_rows(rank, rows)
 
 
 def test_fp8_goes_out_with_its_scales_and_its_handle_carries_a_bf16_gradient(world):
-    case = Case((11, 6), 256, routing_kind="map", pad_multiple=16)
+    case = Case(world.spread(11, 6), 256, routing_kind="map", pad_multiple=16)
     codes = [x.view(torch.uint8)[:, :256] for x in case.x]
     scales = [random_rows(n, 2, torch.float32, n) for n in case.tokens]
 
@@ -139,7 +141,7 @@ def test_fp8_goes_out_with_its_scales_and_its_handle_carries_a_bf16_gradient(wor
         assert (probs, gradient[2]) == (None, None)
         return rows, row_scales, gradient[0]
 
-    for rank, (rows, row_scales, gradient) in enumerate(world.run(2, body)):
+    for rank, (rows, row_scales, gradient) in enumerate(world.run(case.ranks, body)):
         assert_same_bits(rows, reference.dispatch(codes, case.layouts[rank]))
         assert_same_bits(row_scales, reference.dispatch(scales, case.layouts[rank]))
         case.check_rows(rank, gradient)
@@ -157,7 +159,7 @@ def test_indices_to_map():
 
 
 @pytest.mark.parametrize("dense", [False, True], ids=["topk_weights", "dense probs win"])
-def test_routing_by_index(world, dense):
+def test_routing_by_index(few, dense):
     ids = Case((12, 7), top_k=3, routing_kind="distinct").routings
     ids[0][3], ids[1][2, 1] = -1, 99
     case = Case(
@@ -175,13 +177,13 @@ def test_routing_by_index(world, dense):
             num_of_experts=4,
         )[:2]
 
-    for rank, rows in enumerate(world.run(2, body)):
+    for rank, rows in enumerate(few.run(2, body)):
         case.check_rows(rank, rows)
 
 
 @pytest.mark.parametrize("capacity", [None, 64])
 def test_plain_dispatch_and_combine(world, capacity):
-    case = Case((19, 30), 40, 3, routing_kind="map", layout="token", capacity=capacity)
+    case = Case(world.spread(19, 30), 40, 3, routing_kind="map", layout="token", capacity=capacity)
 
     def body(group):
         buffer, inputs = buffer_for(group, case), inputs_of(group, case)
@@ -195,7 +197,7 @@ def test_plain_dispatch_and_combine(world, capacity):
         group.check()
         return rows, again, y, returned, count.item()
 
-    for rank, (rows, again, y, returned, count) in enumerate(world.run(2, body)):
+    for rank, (rows, again, y, returned, count) in enumerate(world.run(case.ranks, body)):
         case.check_rows(rank, rows)
         case.check_rows(rank, again)
         case.check_sums(rank, y)
@@ -203,7 +205,7 @@ def test_plain_dispatch_and_combine(world, capacity):
         assert count == case.layouts[rank].tokens_per_expert[0]
 
 
-def test_a_rank_that_received_nothing_may_leave_out_probs(world):
+def test_a_rank_that_received_nothing_may_leave_out_probs(few):
     to_rank_0 = torch.tensor([[True, True, False, False]] * 4)
     case = Case((4, 4), routings=[to_rank_0] * 2, with_values=True)
 
@@ -215,7 +217,7 @@ def test_a_rank_that_received_nothing_may_leave_out_probs(world):
             hidden=rows, probs=probs, handle=handle
         )[1]
 
-    (counts_0, probs_0), (counts_1, probs_1) = world.run(2, body)
+    (counts_0, probs_0), (counts_1, probs_1) = few.run(2, body)
     assert (counts_0, counts_1, probs_1) == ([8, 8], [0, 0], None)
     assert torch.equal(probs_0, case.numbers[0] * to_rank_0)
 

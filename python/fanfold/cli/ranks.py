@@ -24,6 +24,9 @@ def positive(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ranks", type=positive, help="under torchrun, the number of processes")
     parser.add_argument("--device", help="cuda, cuda:N or cpu (default: a GPU if there is one)")
+    parser.add_argument(
+        "--domain-size", type=positive, help="under torchrun, the ranks that share memory"
+    )
 
 
 class Ranks:
@@ -66,8 +69,9 @@ class Ranks:
 
 
 class TorchrunRanks(Ranks):
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, domain_size: int | None) -> None:
         super().__init__(device)
+        self._domain_size = domain_size or fanfold.find_domain_size(None, device)
         self.leads = dist.get_rank() == 0
 
     def count(self, wanted: int) -> int:
@@ -76,10 +80,10 @@ class TorchrunRanks(Ranks):
     def describe(self) -> str:
         gpu = self.device.type == "cuda"
         name = torch.cuda.get_device_name(self.device) if gpu else "the CPU"
-        return f"ranks in a process each on {name}"
+        return f"ranks in a process each on {name}, in domains of {self._domain_size}"
 
     def make_groups(self, count: int, **options: Any) -> list[fanfold.Group]:
-        return [fanfold.Group(None, self.device, **options)]
+        return [fanfold.Group(None, self.device, domain_size=self._domain_size, **options)]
 
     def run(self, groups: list[fanfold.Group], function: Callable[[fanfold.Group], T]) -> list[T]:
         return [function(group) for group in groups]
@@ -104,7 +108,7 @@ class TorchrunRanks(Ranks):
 
 def _choose_device(name: str | None) -> torch.device:
     try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        device = torch.device(name or fanfold.default_device().type)
     except RuntimeError:
         raise ValueError(f"--device is {name!r}; it must be cuda, cuda:N or cpu") from None
     if device.type == "cuda":
@@ -123,6 +127,8 @@ def _choose_device(name: str | None) -> torch.device:
 def start(options: argparse.Namespace) -> Iterator[Ranks]:
     device = _choose_device(options.device)
     if not dist.is_torchelastic_launched():
+        if options.domain_size is not None:
+            raise ValueError("--domain-size needs a process for each rank, as torchrun starts them")
         yield Ranks(device)
         return
     processes = int(os.environ["WORLD_SIZE"])
@@ -130,10 +136,10 @@ def start(options: argparse.Namespace) -> Iterator[Ranks]:
         raise ValueError(f"--ranks is {options.ranks}, but torchrun started {processes} processes")
     shares_gpus = int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count()
     if device.type == "cuda" and shares_gpus:
-        os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
-    # NCCL refuses two ranks on one GPU.
+        # NCCL refuses two ranks on one GPU, unless each claims to be on a host of its own.
+        os.environ.setdefault("NCCL_HOSTID", f"fanfold-rank-{os.environ['RANK']}")
     dist.init_process_group("gloo" if device.type == "cpu" or shares_gpus else "cpu:gloo,cuda:nccl")
     try:
-        yield TorchrunRanks(device)
+        yield TorchrunRanks(device, options.domain_size)
     finally:
         dist.destroy_process_group()

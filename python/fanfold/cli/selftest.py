@@ -108,7 +108,8 @@ def _describe_rank(group: fanfold.Group) -> str:
         if group.device.type == "cuda"
         else platform.machine()
     )
-    return f"{socket.gethostname()}, {group.device} ({name}), sms={group.sms}"
+    domain = group.rank // group.domain_size
+    return f"{socket.gethostname()}, domain {domain}, {group.device} ({name}), sms={group.sms}"
 
 
 def _reaches_everyone(group: fanfold.Group) -> bool:

@@ -89,8 +89,13 @@ class Workload:
 
     def _check_sums(self, y: torch.Tensor, weights: torch.Tensor) -> None:
         x = self.summed.float()
-        # One rounding on the server and one on the owner, on top of FP32's own.
-        allowed = (torch.finfo(y.dtype).eps + 1e-5) * x.abs() * weights.abs().sum(1, keepdim=True)
+        # The server rounds, and the owner, and between domains the proxy; on top of FP32's own.
+        roundings = 2 if self._group.domain_size == self._group.num_ranks else 3
+        allowed = (
+            (roundings * torch.finfo(y.dtype).eps / 2 + 1e-5)
+            * x.abs()
+            * weights.abs().sum(1, keepdim=True)
+        )
         error = (y - x * weights.sum(1, keepdim=True)).abs()
         self._require(bool((error <= allowed + torch.finfo(y.dtype).tiny).all()), "combine")
 

@@ -1,0 +1,81 @@
+"""Carries a CPU group's messages between domains."""
+
+import collections
+import concurrent.futures
+import contextlib
+import datetime
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fanfold._peers import Peers
+
+#: The peer, and the bytes.
+Message = tuple[int, memoryview]
+
+_BRIEFLY_SECONDS = 0.02
+#: The core has the deadline. gloo's own must come after it, and also covers connecting.
+_SPARE_SECONDS = 60
+_MESSAGES, _NEVER_SENT = range(2)
+
+
+def _wait_for_all(works: Sequence[Any]) -> None:
+    for work in works:
+        work.wait()
+
+
+class GlooTransport:
+    """The core's Transport. It has connections of its own, since giving up closes them."""
+
+    def __init__(self, peers: Peers, timeout: float) -> None:
+        name = f"fanfold/{peers.gather(uuid.uuid4().hex)[0]}"
+        self._gloo: Any = dist.ProcessGroupGloo(
+            dist.PrefixStore(name, peers.process_group.get_group_store()),
+            peers.rank,
+            peers.num_ranks,
+            datetime.timedelta(seconds=timeout + _SPARE_SECONDS),
+        )
+        self._others = [rank for rank in range(peers.num_ranks) if rank != peers.rank]
+        # A wait that gloo cuts short closes every connection, so the waits run on a thread.
+        self._waiter = concurrent.futures.ThreadPoolExecutor(1, "fanfold-gloo")
+        self._batches: collections.deque[concurrent.futures.Future[None]] = collections.deque()
+        self._abandoned: list[Any] = []
+
+    def start(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
+        works = []
+        try:
+            for post, messages in ((self._gloo.recv, receives), (self._gloo.send, sends)):
+                for peer, data in messages:
+                    works.append(post([torch.frombuffer(data, dtype=torch.uint8)], peer, _MESSAGES))
+        except RuntimeError as error:
+            self._abandoned += works
+            self._batches.append(concurrent.futures.Future())
+            self._batches[-1].set_exception(error)
+        else:
+            self._batches.append(self._waiter.submit(_wait_for_all, works))
+
+    def wait_briefly(self) -> bool | None:
+        """Whether the oldest batch has succeeded, or None while it is on its way."""
+        try:
+            error = self._batches[0].exception(_BRIEFLY_SECONDS)
+        except concurrent.futures.TimeoutError:
+            return None
+        self._batches.popleft()
+        return error is None
+
+    def has_lost(self, peer: int) -> bool:
+        try:
+            self._abandoned.append(self._gloo.recv([torch.empty(1)], peer, _NEVER_SENT))
+        except RuntimeError:
+            return True
+        return False
+
+    def abort(self) -> None:
+        open_ = next((peer for peer in self._others if not self.has_lost(peer)), None)
+        if open_ is not None:
+            with contextlib.suppress(RuntimeError):
+                self._abandoned[-1].wait(datetime.timedelta(milliseconds=1))
+        self._waiter.shutdown()

@@ -1,0 +1,21 @@
+// The choice between the back ends, and the one place that knows whether the build has CUDA.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "net/link.hpp"
+#include "protocol/backend.hpp"
+
+namespace fanfold {
+
+using Backends = std::vector<std::unique_ptr<protocol::Backend>>;
+
+/// One for each of the ranks that this process runs.
+Backends make_backends(int count, const GroupOptions& options);
+
+/// Collective.
+net::Links connect_domains(const Bootstrap& bootstrap, const Topology& topology,
+                           protocol::Status& status, const GroupOptions& options);
+
+}  // namespace fanfold
