@@ -31,7 +31,13 @@ function(fanfold_warnings target)
   set_target_properties(${target} PROPERTIES COMPILE_WARNING_AS_ERROR ${FANFOLD_WERROR})
 endfunction()
 
-add_library(fanfold STATIC
+# Shared, a library for C needs neither C++ nor CUDA of its users. The Python module swallows it.
+set(kind SHARED)
+if(FANFOLD_PYTHON)
+  set(kind STATIC)
+endif()
+add_library(fanfold ${kind}
+  src/c/interface.cpp
   src/cpu/backend.cpp
   src/cpu/descriptors.cpp
   src/cpu/sharing.cpp
@@ -53,7 +59,8 @@ add_library(fanfold STATIC
   src/runtime/platform.cpp
   src/runtime/rank.cpp)
 add_library(fanfold::fanfold ALIAS fanfold)
-target_include_directories(fanfold PUBLIC include PRIVATE src)
+target_include_directories(fanfold PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
+set_target_properties(fanfold PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 target_compile_features(fanfold PUBLIC cxx_std_20)
 target_compile_definitions(fanfold PUBLIC FANFOLD_WITH_CUDA=$<BOOL:${FANFOLD_CUDA}>)
 target_link_libraries(fanfold PRIVATE Threads::Threads)
@@ -84,13 +91,20 @@ if(FANFOLD_CUDA)
   target_compile_options(fanfold PRIVATE
     $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr --threads=0>)
   target_link_libraries(fanfold PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+  # The user's own CUDA runtime must not bind to the one linked in here.
+  target_link_options(fanfold PRIVATE LINKER:--exclude-libs,ALL)
 endif()
 
 if(FANFOLD_PYTHON)
   add_subdirectory(python)
+else()
+  include(cmake/install.cmake)
 endif()
 if(FANFOLD_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
   add_subdirectory(benchmarks)
+  if(NOT FANFOLD_PYTHON AND NOT FANFOLD_SANITIZE)
+    add_subdirectory(tests/package)
+  endif()
 endif()

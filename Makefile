@@ -1,8 +1,8 @@
 # Megatron-Core, which some tests drive, needs Python 3.12. fanfold itself runs on 3.10.
 PYTHON ?= $(shell for python in python3.12 python3.13 python3; do \
             $$python -c '' 2>/dev/null && echo $$python && break; done)
-SOURCES := $(shell find CMakeLists.txt include src python/CMakeLists.txt python/module.cpp -type f)
-CXX_FILES = $(shell git ls-files '*.cpp' '*.hpp' '*.cu' '*.cuh')
+SOURCES := $(shell find CMakeLists.txt cmake include src python/CMakeLists.txt python/module.cpp -type f)
+CXX_FILES = $(shell git ls-files '*.c' '*.h' '*.cpp' '*.hpp' '*.cu' '*.cuh')
 # .venv is for this machine alone. `pip install .` builds for every GPU.
 TARGET = $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),CMAKE_CUDA_ARCHITECTURES=native,FANFOLD_CUDA=OFF)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)

@@ -1,4 +1,5 @@
-// Times fanfold through its C++ interface, with all ranks on one GPU, and tries other tunings.
+// Times fanfold through its C++ and C interfaces, with all ranks on one GPU, and tries other
+// tunings.
 //
 // Each line of standard input is one case, as name=value words; Settings lists the names.
 //   echo "calls=dispatch,combine hidden=2048 experts=128 sms=2" | fanfold_sweep
@@ -28,8 +29,16 @@ class Settings {
   [[nodiscard]] int number(const std::string& name) const { return std::stoi(text(name)); }
 
   [[nodiscard]] Shape shape() const {
-    return {number("ranks"),   number("tokens"), number("hidden"),
-            number("experts"), number("topk"),   dtype_from_name(text("dtype"))};
+    std::vector<float> shares;
+    std::istringstream list(text("shares"));
+    for (std::string share; std::getline(list, share, ',');) shares.push_back(std::stof(share));
+    return {number("ranks"),
+            number("tokens"),
+            number("hidden"),
+            number("experts"),
+            number("topk"),
+            dtype_from_name(text("dtype")),
+            shares};
   }
 
   void retune(Tuning& tuning) const {
@@ -58,6 +67,8 @@ class Settings {
                                             {"bulk", "1"},
                                             {"registered", "0"},
                                             {"trials", "5"},
+                                            {"graph", "1"},
+                                            {"shares", ""},
                                             {"warps", ""},
                                             {"slack", ""},
                                             {"least_slots", ""},
@@ -85,7 +96,9 @@ void run_case(const Settings& settings, Workload& workload) {
   session.verify();
   std::istringstream calls(settings.text("calls"));
   for (std::string call; std::getline(calls, call, ',');) {
-    std::cout << " | " << call << ' ' << session.microseconds(call, settings.number("trials"))
+    std::cout << " | " << call << ' '
+              << session.microseconds(call, settings.number("trials"),
+                                      settings.number("graph") != 0)
               << " us";
   }
 }

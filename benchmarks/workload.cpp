@@ -52,6 +52,10 @@ std::shared_ptr<CUgraphExec_st> capture(Stream stream, const std::function<void(
   return ready;
 }
 
+void check_status(fanfold_status status) {
+  if (status != FANFOLD_OK) throw Error(fanfold_last_error());
+}
+
 Routing routing_of(const Workload& workload, int rank) {
   const Shape& shape = workload.shape();
   return {RoutingKind::kInt64Ids, workload.arrays(rank).ids.get(), shape.tokens, shape.top_k,
@@ -65,12 +69,18 @@ Workload::Workload(const Shape& shape) : shape_(shape), arrays_(shape.ranks) {
   std::vector<std::int64_t> order(shape.experts);
   std::vector<std::int64_t> loads(shape.experts);
   std::iota(order.begin(), order.end(), 0);
+  std::vector<float> waits(shape.experts);
   for (Arrays& arrays : arrays_) {
     std::vector<std::int64_t>& ids = arrays.host_ids;
-    for (int i = 0; i < shape.tokens * shape.top_k; ++i) {
-      const int k = i % shape.top_k;
-      std::swap(order[k], order[k + random() % (shape.experts - k)]);
-      ++loads[ids.emplace_back(order[k])];
+    // The experts whose random waits are shortest are distinct, and likely as their shares are.
+    for (int token = 0; token < shape.tokens; ++token) {
+      for (int expert = 0; expert < shape.experts; ++expert) {
+        const float share = shape.shares.empty() ? 1 : shape.shares.at(expert);
+        waits[expert] = std::exponential_distribution<float>()(random) / share;
+      }
+      std::ranges::partial_sort(order, order.begin() + shape.top_k, {},
+                                [&](auto e) { return waits[e]; });
+      for (int k = 0; k < shape.top_k; ++k) ++loads[ids.emplace_back(order[k])];
     }
     arrays.ids = upload(ids);
     arrays.weights = upload(std::vector<float>(ids.size(), 0.3F));
@@ -126,10 +136,9 @@ std::vector<std::byte> Workload::token(int rank, int index, int factor) const {
 
 Session::Session(const Workload& workload, const GroupOptions& options, Layout layout,
                  bool registered)
-    : workload_(workload),
-      layout_(layout),
-      groups_(Group::local(workload.shape().ranks, options)),
-      plans_(groups_.size()) {
+    : workload_(workload), layout_(layout), plans_(workload.shape().ranks) {
+  for (Group& group : Group::local(workload.shape().ranks, options))
+    groups_.push_back({std::move(group)});
   for (Group& group : groups_) {
     const Workload::Arrays& arrays = workload.arrays(group.rank());
     storages_.push_back(gpu::allocate_device_memory(
@@ -152,7 +161,7 @@ PlanOptions Session::options_of(int rank) const {
 
 void Session::make(const std::string& call, int rank) {
   const Workload::Arrays& arrays = workload_.arrays(rank);
-  Group& group = groups_[rank];
+  fanfold_group& group = groups_[rank];
   Stream stream = arrays.stream.get();
   const RowFormat format = workload_.format();
   auto* weights = static_cast<float*>(arrays.weights.get());
@@ -160,16 +169,30 @@ void Session::make(const std::string& call, int rank) {
   const Routing routing = routing_of(workload_, rank);
   const PlanOptions options = options_of(rank);
   if (call == "plan") {
-    plans_[rank] = group.plan(routing, options, storages_[rank].get(), stream);
+    plans_[rank] = {group.plan(routing, options, storages_[rank].get(), stream)};
     return;
   }
   if (call == "fused" || call == "round-trip") {
-    plans_[rank] = group.dispatch(routing, options, storages_[rank].get(), {tokens}, stream);
+    plans_[rank] = {group.dispatch(routing, options, storages_[rank].get(), {tokens}, stream)};
     if (call == "fused") return;
   }
-  const Plan& plan = plans_[rank].value();
+  const fanfold_plan& plan = plans_[rank].value();
+  const int hidden = workload_.shape().hidden;
+  const auto c_dtype = static_cast<fanfold_dtype>(format.dtype);
   if (call == "dispatch") {
     group.dispatch(plan, {tokens}, stream);
+  } else if (call == "c-dispatch") {
+    check_status(fanfold_dispatch(&group, &plan, c_dtype, hidden, arrays.x.get(), arrays.rows.get(),
+                                  stream));
+  } else if (call == "c-combine" || call == "c-weighted") {
+    check_status(fanfold_combine(&group, &plan, c_dtype, hidden, arrays.rows.get(),
+                                 call == "c-weighted" ? weights : nullptr, arrays.y.get(), stream));
+  } else if (call == "with-scales") {
+    const RowFormat scales{DType::kFloat32, protocol::ceil_div(hidden, 128) * std::int64_t{4}};
+    const std::array payloads{
+        Payload{{DType::kFloat8E4M3, hidden}, arrays.x.get(), arrays.rows.get()},
+        Payload{scales, arrays.y.get(), arrays.row_gradients.get()}};
+    group.dispatch(plan, {payloads}, stream);
   } else if (call == "quantised") {
     group.dispatch(plan, {tokens, {}, {Quantisation::kBlockFp8, arrays.row_gradients.get()}},
                    stream);
@@ -228,7 +251,7 @@ void Session::verify() {
   }
 }
 
-double Session::microseconds(const std::string& call, int trials) {
+double Session::microseconds(const std::string& call, int trials, bool in_graph) {
   const Shape& shape = workload_.shape();
   const bool is_short = call == "plan" || shape.tokens * workload_.format().row_bytes < 8 << 20;
   const int repeats = is_short ? 20 : 2;
@@ -239,7 +262,7 @@ double Session::microseconds(const std::string& call, int trials) {
   std::vector<std::shared_ptr<CUgraphExec_st>> graphs;
   std::vector<std::array<std::shared_ptr<CUevent_st>, 2>> events;
   for (int rank = 0; rank < shape.ranks; ++rank) {
-    if (shape.ranks <= kMostQueuedRanks)
+    if (in_graph && shape.ranks <= kMostQueuedRanks)
       graphs.push_back(capture(stream_of(rank), [&] { make_all(rank); }));
     events.push_back({make_event(), make_event()});
   }

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "c/handles.hpp"
 #include "fanfold/fanfold.hpp"
 
 namespace fanfold::benchmarks {
@@ -17,6 +18,8 @@ struct Shape {
   int experts;
   int top_k;
   DType dtype;
+  /// How often each expert is chosen, in any unit. Empty for evenly.
+  std::vector<float> shares;
 
   bool operator==(const Shape&) const = default;
 };
@@ -30,7 +33,7 @@ class Workload {
     std::shared_ptr<CUstream_st> stream;
   };
 
-  /// Distinct, uniformly random choices.
+  /// Distinct, random choices.
   explicit Workload(const Shape& shape);
 
   [[nodiscard]] const Shape& shape() const { return shape_; }
@@ -51,7 +54,7 @@ class Session {
   /// Throws unless a round trip multiplies sampled tokens by their number of rows.
   void verify();
   /// The slowest rank's time for one call, as the median of the trials.
-  double microseconds(const std::string& call, int trials);
+  double microseconds(const std::string& call, int trials, bool in_graph);
 
  private:
   [[nodiscard]] PlanOptions options_of(int rank) const;
@@ -62,9 +65,9 @@ class Session {
 
   const Workload& workload_;
   Layout layout_;
-  std::vector<Group> groups_;
+  std::vector<fanfold_group> groups_;
   std::vector<std::shared_ptr<void>> storages_;
-  std::vector<std::optional<Plan>> plans_;
+  std::vector<std::optional<fanfold_plan>> plans_;
 };
 
 }  // namespace fanfold::benchmarks

@@ -215,25 +215,28 @@ void bind_errors(nb::module_& module) {
 
 void bind_set_up(nb::module_& module) {
   nb::class_<GroupOptions>(module, "Options")
-      .def("__init__", [](GroupOptions* self, std::optional<int> gpu, std::optional<int> sms,
-                          double timeout, std::int64_t window_bytes, bool bulk_copies,
-                          std::optional<int> domain_size, Address mask, Address waited_ns) {
-        new (self) GroupOptions{gpu,
-                                sms,
-                                std::chrono::duration<double>(timeout),
-                                window_bytes,
-                                bulk_copies,
-                                pointer<std::int32_t>(mask),
-                                pointer<std::int64_t>(waited_ns),
-                                python_was_interrupted,
-                                domain_size};
-      });
+      .def("__init__",
+           [](GroupOptions* self, std::optional<int> gpu, std::optional<int> sms, double timeout,
+              std::int64_t window_bytes, bool bulk_copies, std::optional<int> domain_size,
+              Address mask, Address waited_ns, Address rows_per_expert) {
+             new (self) GroupOptions{gpu,
+                                     sms,
+                                     std::chrono::duration<double>(timeout),
+                                     window_bytes,
+                                     bulk_copies,
+                                     pointer<std::int32_t>(mask),
+                                     pointer<std::int64_t>(waited_ns),
+                                     pointer<std::int64_t>(rows_per_expert),
+                                     python_was_interrupted,
+                                     domain_size};
+           });
   module.def("check_options", &Group::check_options);
 
   nb::class_<Bootstrap>(module, "Bootstrap")
       .def("__init__", [](Bootstrap* self, int rank, int num_ranks, nb::callable all_gather) {
         new (self) Bootstrap(to_bootstrap(rank, num_ranks, std::move(all_gather)));
       });
+  module.def("can_share", can_share);
   module.def("find_domain_size", find_domain_size);
   module.def(
       "connect",
@@ -355,6 +358,7 @@ void bind_group(nb::module_& module) {
       .def_prop_ro("num_ranks", [](const Member& self) { return self.group().num_ranks(); })
       .def_prop_ro("domain_size", [](const Member& self) { return self.group().domain_size(); })
       .def_prop_ro("network_bytes", [](const Member& self) { return self.group().network_bytes(); })
+      .def_prop_ro("most_segments", [](const Member& self) { return self.group().most_segments(); })
       .def_prop_ro("sms", [](const Member& self) { return self.group().sms(); })
       .def("receive", call_on_stream<&Group::receive>)
       .def("take_timeouts", [](const Member& self) { return self.group().take_timeouts(); })
@@ -382,6 +386,8 @@ NB_MODULE(_core, module) {
   // Groups may well live until the interpreter exits.
   nanobind::set_leak_warnings(false);
   module.attr("BUILT_WITH_CUDA") = FANFOLD_WITH_CUDA != 0;
+  module.attr("CUDA_ARCHITECTURES") = FANFOLD_CUDA_ARCHITECTURES;
+  module.attr("MAX_EXPERTS") = fanfold::kMaxExperts;
 #if FANFOLD_WITH_CUDA
   module.def("copy_on_one_sm", [](fanfold::Address to, fanfold::Address from,
                                   std::int64_t num_bytes, fanfold::Address stream) {

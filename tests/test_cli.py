@@ -12,6 +12,13 @@ from worlds import torchrun, torchrun_on_nodes
 SMALL = ["--tokens", "40", "--hidden", "136", "--experts", "8", "--topk", "3"]
 
 
+def test_info_names_the_versions_and_the_devices(device, capsys):
+    assert main(["info"]) == 0
+    output = capsys.readouterr().out
+    assert f"fanfold {fanfold.__version__}, PyTorch" in output
+    assert ("CPU back end" if device == "cpu" else "GPU 0: NVIDIA") in output
+
+
 def test_demo_matches_the_reference(device, capsys):
     assert main(["demo", "--device", device, "--ranks", "3"]) == 0
     assert "matches the reference" in capsys.readouterr().out

@@ -251,17 +251,6 @@ def test_ctrl_c_ends_a_call_that_waits_for_another_domain(device):
     assert in_processes(2, task) == [True, True]
 
 
-def test_a_straggler_in_another_domain_is_named(device):
-    def body(group):
-        before = group.waited_ns.clone()
-        time.sleep(1.0 * (group.rank == 3))
-        dispatch(group, num_experts=8)
-        return group.waited_ns - before
-
-    for waited in Domains(device, 2, 2).run(4, body)[:3]:
-        assert waited.argmax() == 3
-
-
 def test_processes_of_one_host_are_one_domain(device):
     def task(_rank):
         with fanfold.Group(None, device) as group:

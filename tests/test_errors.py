@@ -240,6 +240,18 @@ def test_the_runner_raises_the_cause_and_frees_the_other_ranks(device):
         fanfold.run(fanfold.Group.local(2, device), body)
 
 
+def test_a_build_without_cuda_says_so(device, monkeypatch):
+    monkeypatch.setattr(fanfold._arguments, "BUILT_WITH_CUDA", False)
+    with pytest.raises(fanfold.Error, match="no CUDA support"):
+        fanfold.Group.local(1, "cuda")
+    (group,) = fanfold.Group.local(1)
+    assert group.device.type == "cpu"
+    if device == "cuda":
+        ids = torch.zeros(1, 1, dtype=torch.int32, device=device)
+        with pytest.raises(ValueError, match="no CUDA support"):
+            group.dispatch(ids, ids, 1)
+
+
 def test_a_closed_group(device):
     with fanfold.Group.local(1, device)[0] as group:
         rows, plan = dispatch(group)

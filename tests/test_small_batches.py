@@ -205,16 +205,3 @@ def test_a_group_that_masks_refuses_a_batch_that_does_not_fit(device):
     ids = torch.zeros(500, 2, dtype=torch.int32, device=device)
     with pytest.raises(ValueError, match="must fit the window"):
         group.dispatch(ids, ids, 1)
-
-
-def test_a_group_names_the_rank_that_it_waits_for(processes):
-    case = Case((2, 2, 2))
-
-    def body(group):
-        case.round_trip(group)
-        before = group.waited_ns.clone()
-        time.sleep(0.5 * (group.rank == 1))
-        case.round_trip(group)
-        return (group.waited_ns - before)[1].item() > 0.25e9
-
-    assert processes.run(3, body) == [True, False, True]

@@ -41,6 +41,9 @@ struct GroupOptions {
   std::int32_t* mask = nullptr;
   /// A counter per rank, in the device's memory, of nanoseconds spent waiting for it to join calls.
   std::int64_t* waited_ns = nullptr;
+  /// kMaxExperts counters in the device's memory, to which each plan adds the rows of its segments,
+  /// unless it is by token.
+  std::int64_t* rows_per_expert = nullptr;
   /// Polled while the host is blocked. Returning true cancels the group.
   bool (*interrupted)() = nullptr;
   /// So many consecutive ranks share memory, and the network joins such domains. By default, what
@@ -85,7 +88,7 @@ class Group {
   /// of rank r's window, which must be aligned to 128 bytes, hold `options.window_bytes` and
   /// outlive the group.
   Group(const Bootstrap& bootstrap, std::span<void* const> windows, const GroupOptions& options);
-  /// All ranks in this process, on one device. `mask` and `waited_ns` have a row for each.
+  /// All ranks in this process, on one device. `mask` and the counters have a row for each.
   static std::vector<Group> local(int num_ranks, const GroupOptions& options);
   /// Throws what making such a group would throw for its arguments, before anything is allocated.
   static void check_options(int num_ranks, const GroupOptions& options);
@@ -99,6 +102,8 @@ class Group {
   [[nodiscard]] int num_ranks() const;
   [[nodiscard]] int domain_size() const;
   [[nodiscard]] int sms() const;
+  /// The counters of `rows_per_expert` that are in use.
+  [[nodiscard]] int most_segments() const;
   /// Bytes that this rank has queued for other domains. The host does not see a graph's replays.
   [[nodiscard]] std::int64_t network_bytes() const;
 

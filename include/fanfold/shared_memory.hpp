@@ -14,6 +14,9 @@ namespace fanfold {
 /// GPU `gpu`, or else the host's. Collective.
 int find_domain_size(const Bootstrap& bootstrap, std::optional<int> gpu);
 
+/// Whether ranks on two GPUs of this process could be in one domain.
+bool can_share(int gpu, int other_gpu);
+
 struct SharedMemory {
   /// This process's view of each rank's memory, by its place in the domain.
   std::vector<std::shared_ptr<void>> views;

@@ -17,6 +17,7 @@ from fanfold.group import Group, find_domain_size, window_bytes_for
 from fanfold.placement import Placement, balance
 from fanfold.plan import Plan
 from fanfold.quantised import QuantisedRows
+from fanfold.report import Report
 from fanfold.runner import run
 
 __version__ = version("fanfold")
@@ -31,6 +32,7 @@ __all__ = [
     "Placement",
     "Plan",
     "QuantisedRows",
+    "Report",
     "RoutingError",
     "balance",
     "default_device",

@@ -9,6 +9,8 @@ _Quantise: TypeAlias = tuple[int, int, int, int]
 _Planning: TypeAlias = tuple[tuple[int | None, ...], int, int, int]
 
 BUILT_WITH_CUDA: bool
+CUDA_ARCHITECTURES: str
+MAX_EXPERTS: int
 MIN_WINDOW_BYTES: int
 DEFAULT_WINDOW_BYTES: int
 
@@ -29,6 +31,7 @@ class Options:
         domain_size: int | None,
         mask: int,
         waited_ns: int,
+        rows_per_expert: int,
         /,
     ) -> None: ...
 
@@ -45,6 +48,7 @@ class Group:
     rank: int
     num_ranks: int
     domain_size: int
+    most_segments: int
     network_bytes: int
     sms: int
     def plan_bytes(self, planning: _Planning, /) -> int: ...
@@ -107,6 +111,7 @@ def window_bytes_for(
     ranks: int, tokens: int, top_k: int, experts: int, row_bytes: int, masking: bool, /
 ) -> int: ...
 def local(num_ranks: int, owned: object, options: Options, /) -> list[Group]: ...
+def can_share(gpu: int, other_gpu: int, /) -> bool: ...
 def find_domain_size(bootstrap: Bootstrap, gpu: int | None, /) -> int: ...
 def connect(
     bootstrap: Bootstrap, options: Options, transport: object, owned: object, /

@@ -1,5 +1,6 @@
 """Making the core's groups, in one process or across several."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,12 +23,16 @@ class Settings(NamedTuple):
     domain_size: Any = None
 
 
-class Member(NamedTuple):
-    """One rank's core group, and the tensors that its kernels keep up to date."""
+class Counters(NamedTuple):
+    """The tensors that a group's kernels keep up to date."""
 
-    core: _core.Group
     mask: torch.Tensor | None
     waited_ns: torch.Tensor
+    rows_per_expert: torch.Tensor
+
+    def of(self, rank: int) -> "Counters":
+        mask = None if self.mask is None else self.mask[rank]
+        return Counters(mask, self.waited_ns[rank], self.rows_per_expert[rank])
 
 
 def refuse_capture(device: torch.device) -> None:
@@ -53,33 +58,34 @@ def _checked(num_ranks: int, device: torch.device, settings: Settings) -> Settin
         bool(settings.bulk_copies),
         _optional("domain_size", settings.domain_size),
     )
-    _core.check_options(num_ranks, _options(device, checked, 0, 0))
+    _core.check_options(num_ranks, _options(device, checked, (None,) * 3))
     return checked
 
 
-def _options(device: torch.device, settings: Settings, mask: int, waited: int) -> _core.Options:
+def _options(
+    device: torch.device, settings: Settings, counters: Sequence[torch.Tensor | None]
+) -> _core.Options:
     sms, timeout, window_bytes, _, bulk_copies, domain_size = settings
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in counters]
     return _core.Options(
-        device.index, sms, timeout, window_bytes, bulk_copies, domain_size, mask, waited
+        device.index, sms, timeout, window_bytes, bulk_copies, domain_size, *addresses
     )
 
 
-def _prepare(
-    num_ranks: int, num_local: int, device: torch.device, settings: Settings
-) -> tuple[_core.Options, torch.Tensor | None, torch.Tensor]:
+def _counters(num_ranks: int, num_local: int, device: torch.device, settings: Settings) -> Counters:
+    """With a row for each rank in this process."""
     # Not inference tensors, which could not be changed outside inference mode.
     with torch.inference_mode(False):
         waited = torch.zeros(num_local, num_ranks, dtype=torch.int64, device=device)
-        mask = (
-            torch.zeros_like(waited, dtype=torch.int32) if settings.on_timeout == "mask" else None
-        )
+        masks = settings.on_timeout == "mask"
+        mask = torch.zeros_like(waited, dtype=torch.int32) if masks else None
+        rows = waited.new_zeros(num_local, _core.MAX_EXPERTS)
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
-    options = _options(device, settings, 0 if mask is None else mask.data_ptr(), waited.data_ptr())
-    return options, mask, waited
+    return Counters(mask, waited, rows)
 
 
-def connect(peers: Peers, given: Settings) -> Member:
+def connect(peers: Peers, given: Settings) -> tuple[_core.Group, Counters]:
     device = peers.device
     settings = peers.attempt(lambda: _checked(peers.num_ranks, device, given))
     shared = {
@@ -89,19 +95,17 @@ def connect(peers: Peers, given: Settings) -> Member:
     if settings.domain_size is None:
         found = _core.find_domain_size(peers.bootstrap(), device.index)
         settings = settings._replace(domain_size=found)
-    options, mask, waited = peers.attempt(lambda: _prepare(peers.num_ranks, 1, device, settings))
+    counters = peers.attempt(lambda: _counters(peers.num_ranks, 1, device, settings))
+    options = _options(device, settings, counters)
     _core.check_options(peers.num_ranks, options)
     needs_gloo = device.type == "cpu" and settings.domain_size < peers.num_ranks
     transport = GlooTransport(peers, settings.timeout) if needs_gloo else None
-    core = _core.connect(peers.bootstrap(), options, transport, (mask, waited))
-    return Member(core, None if mask is None else mask[0], waited[0])
+    return _core.connect(peers.bootstrap(), options, transport, counters), counters.of(0)
 
 
-def local(ranks: Any, device: torch.device, given: Settings) -> list[Member]:
+def local(ranks: Any, device: torch.device, given: Settings) -> list[tuple[_core.Group, Counters]]:
     count = _arguments.integer("ranks", ranks, bits=32)
     settings = _checked(count, device, given._replace(domain_size=count))
-    options, mask, waited = _prepare(count, count, device, settings)
-    cores = _core.local(count, (mask, waited), options)
-    return [
-        Member(core, None if mask is None else mask[r], waited[r]) for r, core in enumerate(cores)
-    ]
+    counters = _counters(count, count, device, settings)
+    cores = _core.local(count, counters, _options(device, settings, counters))
+    return [(core, counters.of(core.rank)) for core in cores]

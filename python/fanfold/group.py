@@ -13,6 +13,7 @@ from fanfold._peers import LocalPeers, Peers
 from fanfold.placement import Placement
 from fanfold.plan import BY_TOKEN, Plan
 from fanfold.quantised import QuantisedRows
+from fanfold.report import Report
 
 if TYPE_CHECKING:
     from fanfold._compiled import Compiled
@@ -72,7 +73,7 @@ class Group:
         _setup.refuse_capture(chosen)
         peers = Peers(process_group, chosen)
         settings = _setup.Settings(sms, timeout, window_bytes, on_timeout, bulk_copies, domain_size)
-        self._attach(_setup.connect(peers, settings), peers, window_bytes, None)
+        self._attach(*_setup.connect(peers, settings), peers, window_bytes, None)
 
     @classmethod
     def local(
@@ -91,11 +92,12 @@ class Group:
         _setup.refuse_capture(chosen)
         settings = _setup.Settings(sms, timeout, window_bytes, on_timeout, bulk_copies)
         groups, family = [], list[object]()
-        for member in _setup.local(ranks, chosen, settings):
+        for core, counters in _setup.local(ranks, chosen, settings):
             groups.append(cls.__new__(cls))
             groups[-1]._attach(
-                member,
-                LocalPeers(member.core.rank, member.core.num_ranks, chosen),
+                core,
+                counters,
+                LocalPeers(core.rank, core.num_ranks, chosen),
                 window_bytes,
                 family,
             )
@@ -103,13 +105,14 @@ class Group:
 
     def _attach(
         self,
-        member: _setup.Member,
+        core: _core.Group,
+        counters: _setup.Counters,
         peers: Peers | LocalPeers,
         window_bytes: int,
         family: list[object] | None,
     ) -> None:
         device = peers.device
-        self._endpoint = Endpoint(member.core, device, member.mask is not None)
+        self._endpoint = Endpoint(core, device, counters.mask is not None)
         self._eager = _eager.Eager(self._endpoint)
         self._window_bytes = int(window_bytes)
         shared = _registered.SharedTensors(self._endpoint, peers)
@@ -120,14 +123,18 @@ class Group:
             family.append(shared.held)
         self._own_stream: torch.cuda.Stream | None = None
         self.device = device
-        self.rank = member.core.rank
-        self.num_ranks = member.core.num_ranks
-        self.domain_size = member.core.domain_size
-        self.sms = member.core.sms
+        self.rank = core.rank
+        self.num_ranks = core.num_ranks
+        self.domain_size = core.domain_size
+        self.sms = core.sms
         #: With on_timeout="mask", int32 [ranks]. This rank leaves out those that are not zero.
-        self.mask = member.mask
+        self.mask = counters.mask
         #: int64 [ranks]: nanoseconds that this rank has waited for each to join its calls.
-        self.waited_ns = member.waited_ns
+        self.waited_ns = counters.waited_ns
+        self._rows_per_expert = counters.rows_per_expert
+        self._reported = torch.zeros(
+            core.num_ranks + _core.MAX_EXPERTS, dtype=torch.int64, device="cpu"
+        )
 
     @property
     def network_bytes(self) -> int:
@@ -300,6 +307,14 @@ class Group:
     def check(self) -> None:
         """Waits for queued calls and for the current stream, and raises what they reported."""
         self._endpoint.check()
+
+    def report(self) -> Report:
+        """The load and the waits since the last report. It waits as `check` does."""
+        self.check()
+        totals = torch.cat([self.waited_ns, self._rows_per_expert]).cpu()
+        news, self._reported = totals - self._reported, totals
+        rows = news[self.num_ranks :][: self._endpoint.core.most_segments]
+        return Report(self.rank, rows.tolist(), (news[: self.num_ranks].double() / 1e9).tolist())
 
     def close(self) -> None:
         """Waits as `check` does, raises an error that no call has raised, and frees the window."""

@@ -76,6 +76,7 @@ struct Call {
   bool reports_rows;
   const void* routing;
   std::int32_t num_experts;
+  std::int64_t* rows_per_expert;
 
   // Moving rows
   std::int32_t num_payloads;

@@ -25,6 +25,7 @@ FANFOLD_WORK Reply lay_out_segments(W& worker, const Context& context, int num_r
                                     const Header& header, CountOf count_of, Take take) {
   // Copies, since the compiler must assume that each store changes the context.
   const PlanView plan = context.call.plan;
+  std::int64_t* const tally = context.call.rows_per_expert;
   const std::int64_t capacity = header.capacity;
   const bool drops = header.drops;
   const bool is_strided = plan.layout == Layout::kStrided;
@@ -51,6 +52,7 @@ FANFOLD_WORK Reply lay_out_segments(W& worker, const Context& context, int num_r
     if (owners > 0 && server == plan.rank) {
       const auto end = static_cast<std::int32_t>(least(row + padded, limit));
       plan.kept_rows[segment] = kept;
+      if (tally != nullptr) RankAtomic<std::int64_t>(tally[segment]).fetch_add(kept, kRelaxed);
       plan.offsets[segment] = end;
       plan.padding[segment] = {static_cast<std::int32_t>(least(row + count, limit)), end};
     }

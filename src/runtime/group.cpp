@@ -7,6 +7,7 @@
 #include "runtime/checks.hpp"
 #include "runtime/plan_access.hpp"
 #include "runtime/platform.hpp"
+#include "runtime/profiling.hpp"
 #include "runtime/rank.hpp"
 #include "runtime/text.hpp"
 
@@ -137,6 +138,7 @@ std::vector<Group> Group::local(int num_ranks, const GroupOptions& options) {
     const std::ptrdiff_t row = std::ptrdiff_t{rank} * num_ranks;
     if (own.mask != nullptr) own.mask += row;
     if (own.waited_ns != nullptr) own.waited_ns += row;
+    if (own.rows_per_expert != nullptr) own.rows_per_expert += std::ptrdiff_t{rank} * kMaxExperts;
     groups.push_back(Group(
         std::make_unique<Rank>(std::move(backends[rank]), membership, windows, own, std::nullopt)));
   }
@@ -155,6 +157,7 @@ Group::~Group() = default;
 int Group::rank() const { return rank_->membership().topology.rank; }
 int Group::num_ranks() const { return rank_->membership().topology.num_ranks; }
 int Group::domain_size() const { return rank_->membership().topology.domain_size; }
+int Group::most_segments() const { return rank_->most_segments(); }
 std::int64_t Group::network_bytes() const { return rank_->network_bytes(); }
 int Group::sms() const { return rank_->membership().sms; }
 
@@ -165,6 +168,7 @@ std::int64_t Group::plan_bytes(const Routing& routing, const PlanOptions& option
 
 Plan Group::plan(const Routing& routing, const PlanOptions& options, void* storage, Stream stream,
                  const Dispatch& next) {
+  const Range range("fanfold plan");
   return rank_->plan(routing, options, storage, Exchange::of(next), false, stream);
 }
 
@@ -174,20 +178,24 @@ Plan Group::adopt(const Routing& routing, const PlanOptions& options, void* stor
 }
 
 void Group::dispatch(const Plan& plan, const Dispatch& dispatch, Stream stream) {
+  const Range range("fanfold dispatch");
   rank_->exchange(plan, Exchange::of(dispatch), stream);
 }
 
 Plan Group::dispatch(const Routing& routing, const PlanOptions& options, void* storage,
                      const Dispatch& dispatch, Stream stream) {
+  const Range range("fanfold plan and dispatch");
   return rank_->plan(routing, options, storage, Exchange::of(dispatch), true, stream);
 }
 
 void Group::combine(const Plan& plan, const Combine& combine, Stream stream) {
+  const Range range("fanfold combine");
   rank_->exchange(plan, Exchange::of(combine), stream);
 }
 
 void Group::combine_backward(const Plan& plan, const Payload& gradient, const void* rows,
                              const Values& weights, Stream stream) {
+  const Range range("fanfold combine backward");
   const Exchange exchange{.operation = protocol::Operation::kScale,
                           .payloads = {&gradient, 1},
                           .values = weights,
@@ -207,9 +215,17 @@ std::vector<int> Group::take_timeouts() {
   return ranks;
 }
 
-void Group::receive(Stream stream) { rank_->receive(stream); }
+void Group::receive(Stream stream) {
+  const Range range("fanfold receive");
+  rank_->receive(stream);
+}
+
 void Group::reject(Stream stream) { rank_->reject(stream); }
-void Group::check(Stream stream) { rank_->check(stream); }
+
+void Group::check(Stream stream) {
+  const Range range("fanfold check");
+  rank_->check(stream);
+}
 
 void Group::close(Stream stream) { rank_->close(stream); }
 

@@ -91,6 +91,7 @@ Launcher::Launcher(const Membership& membership, const GroupOptions& options,
   common_.areas = {options.window_bytes, topology_.domain_size};
   common_.status = &status;
   common_.mask = options.mask;
+  common_.rows_per_expert = options.rows_per_expert;
   if (options.waited_ns != nullptr) common_.waited_ns = options.waited_ns + common_.first_rank;
   common_.timeout_ns =
       std::chrono::duration_cast<std::chrono::nanoseconds>(options.timeout).count();
@@ -132,6 +133,7 @@ Launch& Launcher::add(Launches& launches, Operation operation, const Plan& plan,
   call.routing_kind = routing.kind;
   call.routing = routing.data;
   call.num_experts = static_cast<std::int32_t>(routing.num_experts);
+  if (options.layout == Layout::kByToken) call.rows_per_expert = nullptr;
   call.global_scale = exchange.quantise.global_scale;
 
   protocol::Header& header = call.header;
@@ -216,7 +218,8 @@ void Launcher::choose_path(Call& call, const Exchange& exchange) {
 }
 
 std::int64_t Launcher::widest_row(int rows_per_token) const {
-  const int slot_rows = std::max(common_.num_ranks, rows_per_token);
+  // Across domains each row of an invariant sum is a token of its own.
+  const int slot_rows = std::max(common_.num_ranks, topology_.crosses() ? 1 : rows_per_token);
   const std::int64_t widest = protocol::widest_ring_row(common_.areas.ring_bytes(), slot_rows);
   require(widest > 0, "the window is too small for ", slot_rows, " rows per token");
   return topology_.crosses() ? std::min(widest, staging_.widest_row(rows_per_token)) : widest;

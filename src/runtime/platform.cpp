@@ -88,6 +88,13 @@ int find_domain_size(const Bootstrap& bootstrap, std::optional<int> gpu) {
   return size;
 }
 
+bool can_share(int gpu, int other_gpu) {
+  if constexpr (kWithCuda)
+    return gpu::reaches(gpu::identity_of(gpu), gpu::identity_of(other_gpu), true);
+  require_cpu(std::max(gpu, other_gpu));
+  return false;
+}
+
 SharedMemory share_memory(const Bootstrap& bootstrap, int domain_size, std::optional<int> gpu,
                           std::int64_t num_bytes) {
   const Topology topology{bootstrap.rank, bootstrap.num_ranks, domain_size};

@@ -91,6 +91,8 @@ Plan Rank::plan(const Routing& routing, const PlanOptions& options, void* storag
     if (exchanges) launcher_.add_exchange(launches_, plan, exchange);
   });
   Plan& plan = made.value();
+  if (options.layout != Layout::kByToken)
+    most_segments_ = std::max(most_segments_, plan.num_segments());
   if (!options.capacity) {
     backend_->wait(stream);
     throw_if_failed();

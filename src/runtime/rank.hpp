@@ -23,6 +23,7 @@ class Rank {
   [[nodiscard]] const Membership& membership() const { return membership_; }
   [[nodiscard]] protocol::Backend& backend() const { return *backend_; }
   [[nodiscard]] Registry& registry() { return launcher_.registry(); }
+  [[nodiscard]] int most_segments() const { return most_segments_; }
   [[nodiscard]] std::int64_t network_bytes() const { return network_ ? network_->bytes_sent() : 0; }
 
   /// The plan of these arguments, whether or not it has been made.
@@ -64,6 +65,7 @@ class Rank {
   Launches launches_;
   std::shared_ptr<const net::Manifest> manifest_;
   std::uint64_t num_launches_ = 0;
+  int most_segments_ = 0;
   bool has_thrown_ = false;
   bool is_closed_ = false;
 };

@@ -1,7 +1,8 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-add_executable(fanfold_tests group_test.cpp scenario.cpp scheduler.cpp scheduler_test.cpp)
+add_executable(fanfold_tests
+  c_interface_test.cpp group_test.cpp network_test.cpp scenario.cpp scheduler.cpp scheduler_test.cpp)
 target_include_directories(fanfold_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(fanfold_tests PRIVATE fanfold::fanfold GTest::gtest_main)
 fanfold_warnings(fanfold_tests)
@@ -16,6 +17,19 @@ if(FANFOLD_CUDA)
   add_dependencies(fanfold_tests fanfold_fences)
   target_sources(fanfold_tests PRIVATE fences_test.cpp)
   target_compile_definitions(fanfold_tests PRIVATE FENCES_PTX="$<TARGET_OBJECTS:fanfold_fences>")
+
+  add_library(fanfold_profiler MODULE profiler.cpp)
+  target_link_libraries(fanfold_profiler PRIVATE CUDA::nvtx3)
+  add_test(NAME Nvtx.RangesNameTheCalls COMMAND fanfold_tests --gtest_filter=CInterface.Each*)
+  set_tests_properties(Nvtx.RangesNameTheCalls PROPERTIES
+    ENVIRONMENT NVTX_INJECTION64_PATH=$<TARGET_FILE:fanfold_profiler>
+    PASS_REGULAR_EXPRESSION "fanfold plan.*fanfold dispatch.*fanfold combine")
+
+  find_library(NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_ROOT}/lib64)
+  if(NCCL_LIBRARY)
+    target_sources(fanfold_tests PRIVATE nccl_test.cpp)
+    target_link_libraries(fanfold_tests PRIVATE ${NCCL_LIBRARY} CUDA::cudart_static)
+  endif()
 endif()
 
 # The scheduler has a single thread, so ThreadSanitizer would only slow it down.

@@ -2,28 +2,16 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <barrier>
-#include <future>
 #include <thread>
 
 #include "runtime/tuning.hpp"
 #include "scenario.hpp"
+#include "threads.hpp"
 
 namespace fanfold::tests {
 namespace {
 
-constexpr std::chrono::seconds kTimeout{60};
-
-template <class Play>
-void expect_exact(int ranks, Play play) {
-  std::vector<std::future<std::string>> outcomes;
-  outcomes.reserve(ranks);
-  for (int rank = 0; rank < ranks; ++rank)
-    outcomes.push_back(std::async(std::launch::async, play, rank));
-  for (auto& outcome : outcomes) EXPECT_EQ(outcome.get(), "");
-}
-
-void expect_exact(const Scenario& scenario, std::vector<Group> groups) {
+void play_on(const Scenario& scenario, std::vector<Group> groups) {
   expect_exact(static_cast<int>(groups.size()),
                [&](int rank) { return scenario.play(groups[rank]); });
 }
@@ -32,29 +20,28 @@ TEST(Group, SequencesOfCallsAreExactOnBothPaths) {
   for (unsigned seed = 0; seed < 12; ++seed) {
     const int ranks = 2 + static_cast<int>(seed % 3);
     const std::int64_t window_bytes = seed % 2 == 0 ? kMinWindowBytes : 4 << 20;
-    expect_exact(
-        Scenario(seed, {.ranks = ranks, .steps = 25, .most_tokens = 200, .most_width = 300}),
-        Group::local(ranks, {.timeout = kTimeout, .window_bytes = window_bytes}));
+    play_on(Scenario(seed, {.ranks = ranks, .steps = 25, .most_tokens = 200, .most_width = 300}),
+            Group::local(ranks, {.timeout = kTimeout, .window_bytes = window_bytes}));
   }
 }
 
 TEST(Group, SeveralThreadsServeOneRank) {
   for (const std::int64_t window_bytes : {std::int64_t{1} << 20, kDefaultWindowBytes}) {
-    expect_exact(Scenario(1, {.ranks = 3, .steps = 8, .most_tokens = 150, .most_width = 6000}),
-                 Group::local(3, {.sms = 3, .timeout = kTimeout, .window_bytes = window_bytes}));
+    play_on(Scenario(1, {.ranks = 3, .steps = 8, .most_tokens = 150, .most_width = 6000}),
+            Group::local(3, {.sms = 3, .timeout = kTimeout, .window_bytes = window_bytes}));
   }
 }
 
 TEST(Group, SeventyTwoRanks) {
-  expect_exact(Scenario(2, {.ranks = kMaxRanks, .steps = 5, .most_tokens = 40, .most_width = 16}),
-               Group::local(kMaxRanks, {.timeout = kTimeout, .window_bytes = 1 << 20}));
+  play_on(Scenario(2, {.ranks = kMaxRanks, .steps = 5, .most_tokens = 40, .most_width = 16}),
+          Group::local(kMaxRanks, {.timeout = kTimeout, .window_bytes = 1 << 20}));
 }
 
 TEST(Group, CallNumbersMayPassAnyPowerOfTwo) {
   for (const int bits : {31, 32, 44}) {
     Overrides overrides;
     overrides.calls_made = (std::uint64_t{1} << bits) - 100;
-    expect_exact(
+    play_on(
         Scenario(bits, {.ranks = 2, .steps = 130, .most_tokens = 60, .most_width = 32}),
         Group::local(2, {.timeout = kTimeout, .window_bytes = 1 << 20, .overrides = &overrides}));
   }
@@ -68,8 +55,7 @@ TEST(Group, TheFirstCallIsExactOnDirtyMemoryWhenARankIsLate) {
   };
   std::vector<Memory> memory(kRanks);
   const std::array<void*, kRanks> windows{memory.data(), &memory[1]};
-  std::barrier<> barrier(kRanks);
-  std::array<std::span<const std::byte>, kRanks> offered;
+  AllGather in_time(kRanks);
 
   for (unsigned round = 0; round < 20; ++round) {
     for (Memory& window : memory) window.bytes.fill(std::byte{0xFF});
@@ -77,11 +63,7 @@ TEST(Group, TheFirstCallIsExactOnDirtyMemoryWhenARankIsLate) {
                             {.ranks = kRanks, .steps = 2, .most_tokens = 40, .most_width = 32});
     expect_exact(kRanks, [&](int rank) {
       const auto all_gather = [&](std::span<const std::byte> mine, std::span<std::byte> all) {
-        offered.at(rank) = mine;
-        barrier.arrive_and_wait();
-        for (const auto& theirs : offered)
-          all = {std::ranges::copy(theirs, all.begin()).out, all.end()};
-        barrier.arrive_and_wait();
+        in_time(rank, mine, all);
         if (rank == 1) std::this_thread::sleep_for(std::chrono::milliseconds(5));
       };
       Group group({rank, kRanks, all_gather}, windows,

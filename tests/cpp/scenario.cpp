@@ -105,7 +105,7 @@ class Scenario::Player {
     std::vector<float> output(size, -1000);
     const bool lends = has_bit(step.lends, rank_) && !input.empty();
     if (lends)
-      group_.register_memory(std::vector<void*>(group_.num_ranks(), input.data()),
+      group_.register_memory(std::vector<void*>(group_.domain_size(), input.data()),
                              std::ssize(input) * 4);
     call(Payload{format_of(step), input.data(), output.data()});
     group_.receive(nullptr);

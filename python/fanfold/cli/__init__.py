@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import torch
 
 import fanfold
-from fanfold.cli import bench, demo, selftest
+from fanfold.cli import bench, demo, info, selftest
 
-_COMMANDS = {"demo": demo, "bench": bench, "selftest": selftest}
+_COMMANDS = {"info": info, "demo": demo, "bench": bench, "selftest": selftest}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

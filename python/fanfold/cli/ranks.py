@@ -3,11 +3,12 @@
 import argparse
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TextIO, TypeVar
 
 import torch
 import torch.distributed as dist
+from tqdm import tqdm
 
 import fanfold
 
@@ -40,7 +41,12 @@ class Ranks:
     def say(self, text: str, file: TextIO | None = None) -> None:
         """Prints once, however many processes there are."""
         if self.leads:
-            print(text, file=file, flush=True)
+            with tqdm.external_write_mode():
+                print(text, file=file, flush=True)
+
+    def progress(self, steps: Sequence[T]) -> Iterable[T]:
+        """The steps, with one progress bar if there is a terminal."""
+        return tqdm(steps, leave=False, disable=None if self.leads else True)
 
     def count(self, wanted: int) -> int:
         return wanted

@@ -11,6 +11,7 @@ import torch
 from tqdm import tqdm
 
 import fanfold
+from fanfold.cli import info
 from fanfold.cli import ranks as ranks_module
 from fanfold.cli.ranks import Ranks, positive
 from fanfold.cli.traffic import Traffic
@@ -139,26 +140,20 @@ def _soak(options: argparse.Namespace, ranks: Ranks, count: int) -> bool:
     say(f"set-up: {'every rank reaches every other' if reached else 'WRONG DATA between ranks'}")
 
     start, done, wrong, warm = time.monotonic(), 0, 0, ""
-    with tqdm(
-        total=options.round_trips, unit=" round trips", disable=None if ranks.leads else True
-    ) as progress:
-        while done < options.round_trips and not wrong:
-            length = min(_BURST, options.round_trips - done)
-            burst = _Burst(options.seed + done, count, length, ranks.device)
-            groups = families[burst.seed // _BURST % 2]
-            counts = ranks.gather(ranks.run(groups, burst.count_wrong))
-            done, wrong = done + length, sum(counts)
-            progress.update(length)
-            if wrong:
-                say(
-                    f"wrong elements on each rank: {counts}, "
-                    f"with --seed {burst.seed}: {burst.description}"
-                )
-            del burst
-            if not warm and done >= options.round_trips / 5:
-                warm = _memory(ranks.device)
-            if any(ranks.gather([time.monotonic() - start > options.seconds])):
-                break
+    for first in ranks.progress(range(0, options.round_trips, _BURST)):
+        done = min(first + _BURST, options.round_trips)
+        burst = _Burst(options.seed + first, count, done - first, ranks.device)
+        counts = ranks.gather(ranks.run(families[burst.seed // _BURST % 2], burst.count_wrong))
+        wrong = sum(counts)
+        if wrong:
+            say(
+                f"wrong elements on each rank: {counts}, with --seed {burst.seed}: {burst.description}"
+            )
+        del burst
+        if not warm and done >= options.round_trips / 5:
+            warm = _memory(ranks.device)
+        if wrong or any(ranks.gather([time.monotonic() - start > options.seconds])):
+            break
     say(f"soak: {done} round trips in {time.monotonic() - start:.0f} s, {wrong} wrong elements")
     say(f"memory: {warm or '-'} after a fifth; {_memory(ranks.device)} at the end")
     return reached and not wrong
@@ -167,11 +162,7 @@ def _soak(options: argparse.Namespace, ranks: Ranks, count: int) -> bool:
 def main(options: argparse.Namespace) -> bool:
     with ranks_module.start(options) as ranks:
         say = ranks.say
-        say(
-            f"fanfold {fanfold.__version__}, PyTorch {torch.__version__} "
-            f"(CUDA {torch.version.cuda}), "
-            f"Python {platform.python_version()}, {platform.platform()}"
-        )
+        say(info.versions())
         try:
             passed = _soak(options, ranks, ranks.count(options.ranks or 4))
         except fanfold.Error as error:

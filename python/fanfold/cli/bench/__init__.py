@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import itertools
 import json
 import pathlib
 import sys
@@ -158,14 +159,13 @@ def main(options: argparse.Namespace) -> bool:
         show("\n" + report.HEADING)
 
         figures, loads = [], {}
-        for shape in chosen:
-            for sms in options.sms or [None]:
-                run = _Run(options, ranks, shape, sms)
-                loads[shape.name] = run.traffic.loads.tolist()
-                for call in options.calls:
-                    figures.append(run.measure(call, limits))
-                    show(report.line(figures[-1]))
-                del run
+        for shape, sms in ranks.progress(list(itertools.product(chosen, options.sms or [None]))):
+            run = _Run(options, ranks, shape, sms)
+            loads[shape.name] = run.traffic.loads.tolist()
+            for call in options.calls:
+                figures.append(run.measure(call, limits))
+                show(report.line(figures[-1]))
+            del run
 
         if ranks.leads and options.json:
             summary = {
