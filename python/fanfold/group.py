@@ -1,5 +1,6 @@
 """The ranks of an expert-parallel layer, and the calls that move tokens between them."""
 
+import concurrent.futures
 import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
@@ -121,6 +122,7 @@ class Group:
         self._family = family
         if family is not None:
             family.append(shared.held)
+        self._own_thread: concurrent.futures.Executor | None = None
         self._own_stream: torch.cuda.Stream | None = None
         self.device = device
         self.rank = core.rank

@@ -45,14 +45,16 @@ def run(groups: Sequence[Group], function: Callable[[Group], T]) -> list[T]:
             cores[group.rank].leave_thread()
 
     cores[0].enter_threads()
-    with concurrent.futures.ThreadPoolExecutor(len(groups), "fanfold-rank") as pool:
-        try:
-            futures = [pool.submit(run_rank, *rank) for rank in zip(groups, streams, strict=True)]
-            concurrent.futures.wait(futures)
-        except KeyboardInterrupt:
-            for core in cores:
-                core.cancel()
-            raise
+    futures = []
+    try:
+        for group, stream in zip(groups, streams, strict=True):
+            futures.append(_thread_of(group).submit(run_rank, group, stream))
+        concurrent.futures.wait(futures)
+    except KeyboardInterrupt:
+        for core in cores:
+            core.cancel()
+        concurrent.futures.wait(futures)
+        raise
     for stream in streams:
         if caller is not None and stream is not None:
             caller.wait_stream(stream)
@@ -73,6 +75,13 @@ def _check_family(groups: Sequence[Group]) -> None:
     )
     if not whole:
         raise ValueError("run takes the list that Group.local returned")
+
+
+def _thread_of(group: Group) -> concurrent.futures.Executor:
+    # The same thread each time, since starting one costs as much as several calls.
+    if group._own_thread is None:
+        group._own_thread = concurrent.futures.ThreadPoolExecutor(1, f"fanfold-rank-{group.rank}")
+    return group._own_thread
 
 
 def _fork(group: Group, caller: torch.cuda.Stream | None) -> torch.cuda.Stream | None:

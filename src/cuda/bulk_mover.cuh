@@ -96,38 +96,33 @@ class BulkMover {
     }
   }
 
-  /// Folds the runs in `lanes`.
+  /// Sums the runs in `lanes`.
   template <class T>
-  __device__ __forceinline__ void fold(const Hand<Term>& hand, std::uint32_t lanes, int num_bytes,
-                                       std::uint64_t policy) {
+  __device__ __forceinline__ void sum(const Hand<Term>& hand, std::uint32_t lanes, int num_bytes,
+                                      std::uint64_t policy) {
     const std::uint32_t weighted = ballot(hand.term.weight != 1.0F);
-    const std::uint32_t copies = lanes & hand.lone_lanes() & ~weighted;
-    lanes ^= copies;
-    if (lanes != 0) {
-      const int pieces = piece_bytes(num_bytes, lane_id() + 1);
-      free_stage();
-      for_each_run(lanes, hand.lasts, [&](std::uint32_t run, int first, int count) {
-        const int piece = from_lane(pieces, count - 1);
-        std::byte* to = from_lane(hand.term.to, first + count - 1);
+    const int pieces = piece_bytes(num_bytes, lane_id() + 1);
+    free_stage();
+    for_each_run(lanes, hand.lasts, [&](std::uint32_t run, int first, int count) {
+      const int piece = from_lane(pieces, count - 1);
+      std::byte* to = from_lane(hand.term.to, first + count - 1);
 #pragma unroll 1
-        for (int at = 0; at < num_bytes; at += piece) {
-          const int size = min(piece, num_bytes - at);
-          expect(count * size);
-          load_run(hand.term.from + at, first, count, piece, size);
-          await_loads();
-          const Rows rows{stage_, count, piece, size, to + at, policy};
-          if ((run & weighted) != 0) {
-            sum<T>(rows, [&](int j) { return from_lane(hand.term.weight, first + j); });
-          } else if (count == 2) {
-            sum_two<T>(rows);
-          } else {
-            sum<T>(rows, [](int /*j*/) { return 1.0F; });
-          }
-          hand_back();
+      for (int at = 0; at < num_bytes; at += piece) {
+        const int size = min(piece, num_bytes - at);
+        expect(count * size);
+        load_run(hand.term.from + at, first, count, piece, size);
+        await_loads();
+        const Rows rows{stage_, count, piece, size, to + at, policy};
+        if ((run & weighted) != 0) {
+          sum_many<T>(rows, [&](int j) { return from_lane(hand.term.weight, first + j); });
+        } else if (count == 2) {
+          sum_two<T>(rows);
+        } else {
+          sum_many<T>(rows, [](int /*j*/) { return 1.0F; });
         }
-      });
-    }
-    if (copies != 0) fan_out(hand, copies, num_bytes, policy);
+        hand_back();
+      }
+    });
   }
 
   /// Returns each lane's dot product.
@@ -238,7 +233,7 @@ class BulkMover {
   }
 
   template <class T, class WeightOf>
-  __device__ __forceinline__ static void sum(const Rows& rows, WeightOf weight_of) {
+  __device__ __forceinline__ static void sum_many(const Rows& rows, WeightOf weight_of) {
     int at = 0;
 #pragma unroll 1
     for (; at + 2 * kStripeBytes <= rows.size; at += 2 * kStripeBytes) {

@@ -66,7 +66,7 @@ BlockShape Device::fit(protocol::Call& call) const {
 BlockShape Device::fit(protocol::Task& task) const {
   const protocol::Step step = task.errand.step;
   const void* kernel = task_kernel(step, task.call.dtype);
-  task.call.team_size = kMaxPlanningWarps;
+  task.call.team_size = moves_rows(step) ? kMaxWarps : kMaxPlanningWarps;
   if (step == protocol::Step::kCount) return fit_counters(kernel, task.call);
   return moves_rows(step) ? fit_movers(kernel, task.call) : BlockShape{kernel, kMaxPlanningWarps};
 }

@@ -8,7 +8,7 @@
 namespace fanfold::gpu {
 
 // The fewer warps, the more registers each has.
-inline constexpr int kMaxPlanningWarps = 32;
+inline constexpr int kMaxPlanningWarps = 16;
 inline constexpr int kMaxWarps = 28;
 inline constexpr int kMaxDirectWarps = 16;
 

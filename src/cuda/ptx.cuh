@@ -61,6 +61,10 @@ __device__ __forceinline__ void bulk_store(std::byte* global, const std::byte* s
       : "memory");
 }
 
+__device__ __forceinline__ void prefetch_line(const std::byte* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
 __device__ __forceinline__ void store_vector(std::byte* global, uint4 value, std::uint64_t policy) {
   asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(global),
                "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "l"(policy)

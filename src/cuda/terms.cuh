@@ -42,14 +42,18 @@ __device__ __forceinline__ void for_each_lane(std::uint32_t lanes, Action action
   }
 }
 
+__device__ __forceinline__ std::uint32_t first_run(std::uint32_t lanes, std::uint32_t lasts) {
+  const std::uint32_t ends = lanes & lasts;
+  return lanes & (ends ^ (ends - 1));
+}
+
 /// Calls `action(the run's lanes, its first lane, its length)` for each run among `lanes`.
 template <class Action>
 __device__ __forceinline__ void for_each_run(std::uint32_t lanes, std::uint32_t lasts,
                                              Action action) {
 #pragma unroll 1
   while (lanes != 0) {
-    const std::uint32_t ends = lanes & lasts;
-    const std::uint32_t run = lanes & (ends ^ (ends - 1));
+    const std::uint32_t run = first_run(lanes, lasts);
     lanes ^= run;
     action(run, lowest(run), __popc(run));
   }

@@ -69,18 +69,34 @@ __device__ __forceinline__ void fill(std::byte* to, std::int64_t num_bytes, std:
   if (tail + lane_id() < num_bytes) to[tail + lane_id()] = std::byte{byte};
 }
 
+/// Registers hold too few loads in flight to hide the memory's latency, so L2 gets a head start on
+/// the run that follows `run` among `lanes`.
+__device__ __forceinline__ void prefetch_next_run(const Hand<Term>& hand, std::uint32_t lanes,
+                                                  std::uint32_t run, int num_bytes) {
+  for_each_lane(first_run(lanes & ~lanes_through(highest(run)), hand.lasts), [&](int lane) {
+    const std::byte* from = from_lane(hand.term.from, lane);
+#pragma unroll 1
+    for (int at = lane_id() * protocol::kLineBytes; at < num_bytes;
+         at += kWarpLanes * protocol::kLineBytes) {
+      prefetch_line(from + at);
+    }
+  });
+}
+
 template <class Unit>
-__device__ __forceinline__ void fan_out_units(const Hand<Term>& hand, int num_bytes) {
+__device__ __forceinline__ void fan_out_units(const Hand<Term>& hand, std::uint32_t lanes,
+                                              int num_bytes) {
   using Row = Span<Unit, sizeof(Unit) == 16 ? 4 : 8>;
   if (num_bytes <= 8 * static_cast<int>(sizeof(Unit))) {
     // Most lanes would idle on a row this narrow, so each lane takes a row.
-    for (int at = 0; at < num_bytes && lane_id() < hand.size(); at += sizeof(Unit)) {
+    for (int at = 0; at < num_bytes && (lanes >> lane_id() & 1) != 0; at += sizeof(Unit)) {
       *reinterpret_cast<Unit*>(hand.term.to + at) =
           *reinterpret_cast<const Unit*>(hand.term.from + at);
     }
     return;
   }
-  for_each_run(hand.lanes, hand.lasts, [&](std::uint32_t run, int first, int /*count*/) {
+  for_each_run(lanes, hand.lasts, [&](std::uint32_t run, int first, int /*count*/) {
+    if (__popc(run) == 1) prefetch_next_run(hand, lanes, run, num_bytes);
     const std::byte* from = from_lane(hand.term.from, first);
 #pragma unroll 1
     for (int at = 0; at < num_bytes; at += Row::kBytes) {
@@ -103,22 +119,19 @@ __device__ __forceinline__ void sum_run(int count, TermOf term_of, std::byte* to
     for (auto& sum : sums) sum = Floats<T, Unit>::nothing();
     Term term = term_of(0);
     Row row = Row::load(term.from, at, num_bytes);
-    // A lone row is copied, which keeps the payload of a NaN.
-    if (count > 1 || term.weight != 1.0F) {
 #pragma unroll 1
-      for (int j = 1; j <= count; ++j) {
-        const Row current = row;
-        const float weight = term.weight;
-        if (j < count) {
-          term = term_of(j);
-          row = Row::load(term.from, at, num_bytes);
-        }
-#pragma unroll
-        for (int i = 0; i < kDepth; ++i) sums[i].add(weight, current.units[i]);
+    for (int j = 1; j <= count; ++j) {
+      const Row current = row;
+      const float weight = term.weight;
+      if (j < count) {
+        term = term_of(j);
+        row = Row::load(term.from, at, num_bytes);
       }
 #pragma unroll
-      for (int i = 0; i < kDepth; ++i) row.units[i] = sums[i].narrow();
+      for (int i = 0; i < kDepth; ++i) sums[i].add(weight, current.units[i]);
     }
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) row.units[i] = sums[i].narrow();
     row.store(to, at, num_bytes);
   }
 }
@@ -155,20 +168,24 @@ __device__ __forceinline__ float scale_units(const Hand<ScaledTerm>& hand, int n
 // `bits` are the address bits of the hand.
 
 __device__ __noinline__ inline void fan_out(Hand<Term> hand, int num_bytes, std::uint32_t bits) {
-  with_unit<std::byte>(bits, [&]<class Unit>(Unit) { fan_out_units<Unit>(hand, num_bytes); });
+  with_unit<std::byte>(bits,
+                       [&]<class Unit>(Unit) { fan_out_units<Unit>(hand, hand.lanes, num_bytes); });
 }
 
-/// Folds the runs in `lanes`.
+/// Sums the runs in `sums`, and copies the lone rows in `copies`.
 template <class T>
-__device__ __noinline__ void fold(Hand<Term> hand, std::uint32_t lanes, int num_bytes,
-                                  std::uint32_t bits) {
-  for_each_run(lanes, hand.lasts, [&](std::uint32_t /*run*/, int first, int count) {
-    const auto term_of = [&](int j) {
-      return Term{from_lane(hand.term.from, first + j), nullptr,
-                  from_lane(hand.term.weight, first + j)};
-    };
-    std::byte* to = from_lane(hand.term.to, first + count - 1);
-    with_unit<T>(bits, [&]<class Unit>(Unit) { sum_run<T, Unit>(count, term_of, to, num_bytes); });
+__device__ __noinline__ void fold(Hand<Term> hand, std::uint32_t sums, std::uint32_t copies,
+                                  int num_bytes, std::uint32_t bits) {
+  with_unit<T>(bits, [&]<class Unit>(Unit) {
+    for_each_run(sums, hand.lasts, [&](std::uint32_t run, int first, int count) {
+      prefetch_next_run(hand, sums, run, num_bytes);
+      const auto term_of = [&](int j) {
+        return Term{from_lane(hand.term.from, first + j), nullptr,
+                    from_lane(hand.term.weight, first + j)};
+      };
+      sum_run<T, Unit>(count, term_of, from_lane(hand.term.to, first + count - 1), num_bytes);
+    });
+    fan_out_units<Unit>(hand, copies, num_bytes);
   });
 }
 

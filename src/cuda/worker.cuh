@@ -95,10 +95,15 @@ class Worker : public Warp {
       for_each_lane(wanted ^ lanes,
                     [&](int empty) { fill(from_lane(hand.term.to, empty), num_bytes, 0); });
       const std::uint32_t bits = address_bits(num_bytes, hand.term.from, hand.term.to);
+      // Copying a lone row is quicker than summing it, and keeps the payload of a NaN.
+      const std::uint32_t copies = lanes & hand.lone_lanes() & ballot(hand.term.weight == 1.0F);
       if (goes_in_bulk(bits)) {
-        if constexpr (kHasBulkCopies) bulk_.template fold<T>(hand, lanes, num_bytes, policy(flow));
+        if constexpr (kHasBulkCopies) {
+          if (lanes != copies) bulk_.template sum<T>(hand, lanes ^ copies, num_bytes, policy(flow));
+          if (copies != 0) bulk_.fan_out(hand, copies, num_bytes, policy(flow));
+        }
       } else {
-        vector::fold<T>(hand, lanes, num_bytes, bits);
+        vector::fold<T>(hand, lanes ^ copies, copies, num_bytes, bits);
       }
     }
   }

@@ -139,6 +139,7 @@ struct Context {
   bool same_path;
   bool uses_ring;
   bool is_last;
+  bool has_room;
   bool intrudes;
 
   [[nodiscard]] FANFOLD_HD State& state() const { return call.window->state; }

@@ -151,11 +151,18 @@ FANFOLD_WORK bool agree_on_rows(W& worker, Context& context, std::int32_t* scrat
   });
   if (!replied) return false;
   if (call.num_payloads == 0) worker.let_next_launch_start();
+  // The last worker has the fewest rows to copy, so its loads are in flight beside the others'.
   for_each_segment([&](int i) { plan.first_rows[i] = window.first_rows[i]; });
-  const int full =
-      first_where(worker, call.num_ranks, [&](int peer) { return window.replies[peer].overflows; });
-  if (full >= 0 && worker.lane() == 0) report_overflow(context, full, window.replies[full]);
-  return full < 0;
+  if (worker.index_in_team() == call.team_size - 1) {
+    const int full = first_where(worker, call.num_ranks,
+                                 [&](int peer) { return window.replies[peer].overflows; });
+    if (worker.lane() == 0) {
+      context.has_room = full < 0;
+      if (full >= 0) report_overflow(context, full, window.replies[full]);
+    }
+  }
+  worker.sync_team();
+  return context.has_room;
 }
 
 /// Leaves a failed plan with no rows, so that whatever reads its offsets stays in bounds.

@@ -10,7 +10,7 @@
 
 namespace fanfold {
 
-inline constexpr int kPlanningWarps = 32;
+inline constexpr int kPlanningWarps = 16;
 inline constexpr int kDirectWarps = 16;
 /// The direct path has no pipeline, so beyond this many bytes the ring is quicker.
 inline constexpr std::int64_t kDirectTokenBytes = 9 << 18;

@@ -73,6 +73,8 @@ class _Run:
         self, options: argparse.Namespace, ranks: Ranks, shape: Shape, sms: int | None
     ) -> None:
         self._options, self._ranks = options, ranks
+        # The driver wipes freed memory in the background, which slows a call that is timed at once.
+        torch.cuda.empty_cache()
         routing: routing_module.Routing = routing_module.Loads(
             torch.ones(shape.experts), shape.topk
         )
