@@ -80,6 +80,7 @@ if(FANFOLD_CUDA)
     src/cuda/grid.cpp
     src/cuda/meeting.cpp
     src/cuda/reach.cpp
+    src/cuda/receipts.cu
     src/cuda/ring_kernels.cu
     src/cuda/sharing.cpp
     src/cuda/task_kernels.cu

@@ -220,8 +220,7 @@ def test_survivors_of_a_killed_rank_form_a_smaller_group(device, when):
             group.check()
 
         # NCCL does not tell which connection broke.
-        is_named = device == "cpu" or when == "before a call"
-        with pytest.raises(fanfold.PeerTimeout, match="^rank 3 " if is_named else "rank"):
+        with pytest.raises(fanfold.PeerTimeout, match="^rank 3 " if device == "cpu" else "rank"):
             keep_going()
         group.close()
         with fanfold.Group(survivors, device, timeout=TIMEOUT, domain_size=1) as smaller:

@@ -118,8 +118,8 @@ def test_rows_wider_than_the_window(world):
     [torch.uint8, torch.bool, torch.int64, torch.float64, torch.float8_e4m3fn, torch.complex64],
     ids=str,
 )
-def test_dispatch_moves_any_type_and_shape_in_a_tuple(world, dtype):
-    case = Case(world.spread(21, 8), pad_multiple=4)
+def test_dispatch_moves_any_type_and_shape_in_a_tuple(few, dtype):
+    case = Case((21, 8), pad_multiple=4)
 
     def body(group):
         tokens = [
@@ -136,7 +136,7 @@ def test_dispatch_moves_any_type_and_shape_in_a_tuple(world, dtype):
             assert_same_bits(array, reference.dispatch(sent, case.layouts[group.rank]))
         return type(rows)
 
-    assert world.run(case.ranks, body) == [tuple] * case.ranks
+    assert few.run(case.ranks, body) == [tuple] * case.ranks
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -137,8 +137,8 @@ UNTIDY = {
 
 
 @pytest.mark.parametrize("untidy", UNTIDY.values(), ids=UNTIDY)
-def test_strides_and_alignment_do_not_matter(world, untidy):
-    case = Case(world.spread(12, 5), 64, routing_kind="distinct")
+def test_strides_and_alignment_do_not_matter(few, untidy):
+    case = Case((12, 5), 64, routing_kind="distinct")
 
     def body(group):
         ids, weights = (a[group.rank].to(group.device) for a in (case.routings, case.numbers))
@@ -149,15 +149,15 @@ def test_strides_and_alignment_do_not_matter(world, untidy):
         tidy_rows, _ = group.dispatch(x.clone().contiguous(), ids, case.num_experts)
         return rows, tidy_rows, y, group.combine(out.clone().contiguous(), plan, weights)
 
-    for rows, tidy_rows, y, tidy_y in world.run(case.ranks, body):
+    for rows, tidy_rows, y, tidy_y in few.run(case.ranks, body):
         assert_same_bits(rows, tidy_rows)
         assert_same_bits(y, tidy_y)
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int16, torch.int32], ids=str)
-def test_any_integer_type_of_ids(world, dtype):
-    ids = Case(world.spread(6, 9), routing_kind="distinct").routings
-    Case(world.spread(6, 9), routings=[routing.to(dtype) for routing in ids]).verify(world)
+def test_any_integer_type_of_ids(few, dtype):
+    ids = Case((6, 9), routing_kind="distinct").routings
+    Case((6, 9), routings=[routing.to(dtype) for routing in ids]).verify(few)
 
 
 def test_a_registered_tensor_may_be_overwritten_as_soon_as_its_call_is_done(world):

@@ -48,7 +48,12 @@ class CommStream:
         previous = previous or EventHandle()
         with torch.cuda.stream(self.stream):
             previous.current_stream_wait()
-            results = call()
+            try:
+                results = call()
+            except Exception:
+                # The caller gets no event, and a capture must not be left with a loose stream.
+                caller.wait_stream(self.stream)
+                raise
             event = EventHandle()
         for tensor in _tensors(inputs):
             tensor.record_stream(self.stream)

@@ -1,5 +1,6 @@
 """DeepEP's first interface. docs/migrating.md lists how it differs from the original."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,10 +17,28 @@ Tensor = torch.Tensor
 _RANKS_PER_NODE = 8
 
 
-class _Handle(tuple[Any, ...]):
-    """Upstream's six entries, of which the ring's own are None, and the plan."""
+class _Handle(Sequence[Any]):
+    """Upstream's six entries, of which the ring's own are None. The others are worked out when they
+    are read, since no client needs them."""
 
-    plan: fanfold.Plan
+    def __init__(self, plan: fanfold.Plan, sources: Tensor, in_rank: Tensor, rank: int) -> None:
+        self.plan, self.tensors, self._rank = plan, (sources, in_rank), rank
+
+    def __getitem__(self, index: Any) -> Any:
+        sources, in_rank = self.tensors
+        ranks = in_rank.shape[1]
+        prefix = sources.new_zeros((ranks, ranks), dtype=torch.int32)
+        owners = (sources >> TOKEN_BITS).where(_real_rows(self.plan), -1)
+        prefix[:, self._rank] = histogram(owners, ranks).cumsum(0)
+        return (prefix, None, None, token_of(sources), in_rank, None)[index]
+
+    def __len__(self) -> int:
+        return 6
+
+
+def _real_rows(plan: fanfold.Plan) -> Tensor:
+    count = plan.tokens_per_expert[0]
+    return torch.arange(plan.num_rows, device=count.device) < count
 
 
 class Buffer(LowLatencyCalls):
@@ -121,7 +140,7 @@ class Buffer(LowLatencyCalls):
 
         def call() -> tuple[Any, ...]:
             servers = topk_idx.long() // (num_experts // ranks)
-            in_rank = histogram(servers, ranks) > 0
+            in_rank = (servers[..., None] == torch.arange(ranks, device=servers.device)).any(1)
             per_node = None
             if ranks > _RANKS_PER_NODE:
                 in_node = histogram(servers // _RANKS_PER_NODE, -(-ranks // _RANKS_PER_NODE)) > 0
@@ -134,7 +153,7 @@ class Buffer(LowLatencyCalls):
     def dispatch(
         self,
         x: Tensor | tuple[Tensor, Tensor],
-        handle: tuple[Any, ...] | None = None,
+        handle: Sequence[Any] | None = None,
         num_tokens_per_rank: Tensor | None = None,
         num_tokens_per_rdma_rank: Tensor | None = None,
         is_token_in_rank: Tensor | None = None,
@@ -204,9 +223,8 @@ class Buffer(LowLatencyCalls):
         ids = torch.arange(0, num_experts, each, device=group.device).where(in_rank.bool(), -1)
         if topk and topk[0].shape[1]:
             # Planning then finds an index that is out of range, and tells every rank.
-            wrong = (topk[0] < -1) | (topk[0] >= num_experts)
-            culprit = topk[0].gather(1, wrong.int().argmax(1, keepdim=True))[:, 0]
-            ids[:, 0] = culprit.where(wrong.any(1), ids[:, 0])
+            least, most = topk[0].aminmax(dim=1)
+            ids[:, 0] = most.where(most >= num_experts, least.where(least < -1, ids[:, 0]))
         payloads = x if isinstance(x, tuple) else (x,)
         sources = self._groups.sources(len(ids), group.device)
         arrays, plan = group.dispatch(
@@ -214,24 +232,20 @@ class Buffer(LowLatencyCalls):
         )
         rows, (sources, *topk_rows) = arrays[: len(payloads)], arrays[len(payloads) :]
 
-        real = torch.arange(plan.num_rows, device=group.device) < plan.tokens_per_expert[0]
         indices = weights = None
         if topk_rows:
-            indices = topk_rows[0] - self.rank * each
-            is_local = real[:, None] & (indices >= 0) & (indices < each)
-            indices, weights = indices.where(is_local, -1), topk_rows[1].where(is_local, 0)
-        prefix = sources.new_zeros((self.group_size, self.group_size), dtype=torch.int32)
-        prefix[:, self.rank] = histogram(
-            (sources >> TOKEN_BITS).where(real, -1), self.group_size
-        ).cumsum(0)
-        handle = _Handle((prefix, None, None, token_of(sources), in_rank, None))
-        handle.plan = plan
+            is_local = topk_rows[0] // each == self.rank
+            if capacity is not None:
+                is_local &= _real_rows(plan)[:, None]
+            indices = (topk_rows[0] - self.rank * each).where(is_local, -1)
+            weights = topk_rows[1].where(is_local, 0)
+        handle = _Handle(plan, sources, in_rank, self.rank)
         return rows if isinstance(x, tuple) else rows[0], indices, weights, handle
 
     def combine(
         self,
         x: Tensor,
-        handle: tuple[Any, ...],
+        handle: Sequence[Any],
         topk_weights: Tensor | None = None,
         bias: Tensor | tuple[Tensor, Tensor] | None = None,
         config: Config | None = None,

@@ -109,6 +109,9 @@ class Endpoint:
         self._masks = masks
         # The tensors of a deferred call.
         self._deferred: tuple[Tensor | None, ...] = ()
+        # Layers repeat their spec, and every microsecond of a call counts.
+        self._sized: tuple[PlanSpec | None, int] = None, 0
+        self._no_bytes = torch.empty(0, dtype=torch.uint8, device=device)
         self.device = device
         self.num_ranks = core.num_ranks
         self.number = next(_numbers)
@@ -149,8 +152,9 @@ class Endpoint:
         """A plan that `make_plan` or its first `fan_out` will make."""
         if storage is None:
             try:
-                size = self.core.plan_bytes((spec, 0, 0, 0))
-                storage = routing.new_empty(size, dtype=torch.uint8)
+                if spec != self._sized[0]:
+                    self._sized = spec, self.core.plan_bytes((spec, 0, 0, 0))
+                storage = self._no_bytes.new_empty(self._sized[1])
             except Exception:
                 self.reject()
                 raise

@@ -70,7 +70,7 @@ __device__ __forceinline__ void fill(std::byte* to, std::int64_t num_bytes, std:
 }
 
 /// Registers hold too few loads in flight to hide the memory's latency, so L2 gets a head start on
-/// the run that follows `run` among `lanes`.
+/// the run that follows `run` among `lanes`. A dispatch mostly writes, and only loses by it.
 __device__ __forceinline__ void prefetch_next_run(const Hand<Term>& hand, std::uint32_t lanes,
                                                   std::uint32_t run, int num_bytes) {
   for_each_lane(first_run(lanes & ~lanes_through(highest(run)), hand.lasts), [&](int lane) {
@@ -83,7 +83,7 @@ __device__ __forceinline__ void prefetch_next_run(const Hand<Term>& hand, std::u
   });
 }
 
-template <class Unit>
+template <class Unit, bool kPrefetches>
 __device__ __forceinline__ void fan_out_units(const Hand<Term>& hand, std::uint32_t lanes,
                                               int num_bytes) {
   using Row = Span<Unit, sizeof(Unit) == 16 ? 4 : 8>;
@@ -96,7 +96,7 @@ __device__ __forceinline__ void fan_out_units(const Hand<Term>& hand, std::uint3
     return;
   }
   for_each_run(lanes, hand.lasts, [&](std::uint32_t run, int first, int /*count*/) {
-    if (__popc(run) == 1) prefetch_next_run(hand, lanes, run, num_bytes);
+    if constexpr (kPrefetches) prefetch_next_run(hand, lanes, run, num_bytes);
     const std::byte* from = from_lane(hand.term.from, first);
 #pragma unroll 1
     for (int at = 0; at < num_bytes; at += Row::kBytes) {
@@ -168,8 +168,8 @@ __device__ __forceinline__ float scale_units(const Hand<ScaledTerm>& hand, int n
 // `bits` are the address bits of the hand.
 
 __device__ __noinline__ inline void fan_out(Hand<Term> hand, int num_bytes, std::uint32_t bits) {
-  with_unit<std::byte>(bits,
-                       [&]<class Unit>(Unit) { fan_out_units<Unit>(hand, hand.lanes, num_bytes); });
+  with_unit<std::byte>(
+      bits, [&]<class Unit>(Unit) { fan_out_units<Unit, false>(hand, hand.lanes, num_bytes); });
 }
 
 /// Sums the runs in `sums`, and copies the lone rows in `copies`.
@@ -185,7 +185,7 @@ __device__ __noinline__ void fold(Hand<Term> hand, std::uint32_t sums, std::uint
       };
       sum_run<T, Unit>(count, term_of, from_lane(hand.term.to, first + count - 1), num_bytes);
     });
-    fan_out_units<Unit>(hand, copies, num_bytes);
+    fan_out_units<Unit, true>(hand, copies, num_bytes);
   });
 }
 

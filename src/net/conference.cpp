@@ -63,11 +63,14 @@ bool Conference::carry(const Batch& batch, Clock::duration patience) {
 
 void Conference::name_the_missing(std::uint64_t stamp, int hop) {
   if (status_.lost_peer != protocol::kUnknownRank) return;
-  const auto missing = std::ranges::find_if(hops_.at(hop).receives, [&](const Message& message) {
+  for (const Message& message : hops_.at(hop).receives) {
     const std::span cards(static_cast<const Card*>(message.data), message.num_bytes / sizeof(Card));
-    return std::ranges::any_of(cards, [&](const Card& card) { return card.stamp != stamp; });
-  });
-  if (missing != hops_.at(hop).receives.end()) status_.lost_peer = missing->peer;
+    if (std::ranges::any_of(cards, [&](const Card& card) { return card.stamp != stamp; })) {
+      missing_.push_back(message.peer);
+    }
+  }
+  // One broken connection stops all of NCCL's, so the others may be as good as ever.
+  if (missing_.size() == 1) status_.lost_peer = missing_.front();
 }
 
 void Conference::exchange(Loads& loads) {

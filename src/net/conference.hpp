@@ -54,6 +54,9 @@ class Conference {
   /// The rank that came last to the latest meeting.
   [[nodiscard]] Straggler straggler() const { return straggler_; }
 
+  /// The neighbours that had not been heard when the link was lost in a meeting.
+  [[nodiscard]] std::span<const int> missing() const { return missing_; }
+
   /// Tells the rail `loads.sent`, and fills in `loads.received`.
   void exchange(Loads& loads);
   [[nodiscard]] std::int64_t bytes_sent() const { return bytes_sent_; }
@@ -71,6 +74,7 @@ class Conference {
   protocol::Gathered<Card> cards_;
   std::array<Batch, 2> hops_;
   Straggler straggler_;
+  std::vector<int> missing_;
   std::int64_t bytes_sent_ = 0;
 };
 

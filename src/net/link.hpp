@@ -21,6 +21,8 @@ inline constexpr std::chrono::milliseconds kGrace{500};
 struct Batch {
   std::vector<Message> sends;
   std::vector<Message> receives;
+  /// Set where no stamp would show that the bytes are wrong. The batch must then span the rail.
+  bool needs_receipts = false;
 
   /// What it sends to other domains.
   [[nodiscard]] std::int64_t crossing_bytes(const Topology& topology) const;

@@ -4,6 +4,7 @@
 #include <thread>
 #include <utility>
 
+#include "cuda/receipts.hpp"
 #include "cuda/runtime.hpp"
 #include "net/communicator.hpp"
 
@@ -62,20 +63,35 @@ class HostTransport final : public Transport {
 /// a thread watches the rank's tasks, and aborts the communicator when they stall.
 class StreamLink final : public Link {
  public:
-  StreamLink(std::unique_ptr<Channel> channel, protocol::Status& status, Clock::duration timeout)
+  StreamLink(std::unique_ptr<Channel> channel, const Topology& topology, protocol::Status& status,
+             Clock::duration timeout)
       : channel_(std::move(channel)),
+        topology_(topology),
         status_(status),
-        watchdog_([this, timeout](const std::stop_token& stop) { watch(stop, timeout); }) {}
+        watchdog_([this, timeout](const std::stop_token& stop) { watch(stop, timeout); }) {
+    for (int domain = 0; domain < topology.num_domains(); ++domain) {
+      if (domain == topology.domain()) continue;
+      const auto number = [&](int of) {
+        return Message{topology.on_rail(domain), receipts()->numbers.data() + of,
+                       sizeof(std::uint64_t)};
+      };
+      receipt_messages_.sends.push_back(number(topology.domain()));
+      receipt_messages_.receives.push_back(number(domain));
+    }
+    // A first exchange loads the kernels, which could later stall behind one that waits.
+    gpu::check(cudaMemsetAsync(receipts(), 0, sizeof(gpu::Receipts), own_stream()),
+               "set up a link");
+    exchange_receipts();
+    gpu::check(cudaStreamSynchronize(own_stream()), "set up a link");
+  }
 
   void start(const Batch& batch, Stream stream) override {
     const gpu::DeviceGuard guard(channel_->device);
-    cudaStream_t own = channel_->stream.get();
     ready_.record(stream);
-    ready_.hold_back(own);
-    if (!channel_->communicator.queue(batch.sends, batch.receives, own)) {
-      lose_link(status_, protocol::kUnknownRank);
-    }
-    done_.at(num_started_++ % done_.size()).record(own);
+    ready_.hold_back(own_stream());
+    queue(batch);
+    if (batch.needs_receipts) exchange_receipts();
+    done_.at(num_started_++ % done_.size()).record(own_stream());
   }
 
   void finish(Stream stream, Clock::duration /*patience*/) override {
@@ -86,6 +102,22 @@ class StreamLink final : public Link {
   void abort() override { channel_->communicator.abort(); }
 
  private:
+  [[nodiscard]] cudaStream_t own_stream() const { return channel_->stream.get(); }
+  [[nodiscard]] gpu::Receipts* receipts() const {
+    return static_cast<gpu::Receipts*>(receipts_.get());
+  }
+
+  void queue(const Batch& batch) {
+    if (channel_->communicator.queue(batch.sends, batch.receives, own_stream())) return;
+    lose_link(status_, protocol::kUnknownRank);
+  }
+
+  void exchange_receipts() {
+    gpu::write_receipt(receipts(), topology_, &status_, own_stream());
+    queue(receipt_messages_);
+    gpu::read_receipts(receipts(), topology_, &status_, own_stream());
+  }
+
   void watch(const std::stop_token& stop, Clock::duration timeout) {
     constexpr std::chrono::milliseconds kInterval{20};
     using Word = protocol::SystemAtomic<std::uint32_t>;
@@ -108,8 +140,11 @@ class StreamLink final : public Link {
     }
   }
 
+  std::shared_ptr<void> receipts_ = gpu::allocate_device_memory(sizeof(gpu::Receipts));
   std::unique_ptr<Channel> channel_;
+  Topology topology_;
   protocol::Status& status_;
+  Batch receipt_messages_;
   gpu::Event ready_;
   std::array<gpu::Event, protocol::kPiecesInFlight> done_;
   std::size_t num_started_ = 0;
@@ -130,7 +165,7 @@ Links connect_by_nccl(const Bootstrap& bootstrap, const Topology& topology,
   return {
       link_over(std::make_shared<HostTransport>(std::move(control)), topology, status, options),
       gpu::allocate_mapped_memory,
-      std::make_shared<StreamLink>(std::move(rows), status,
+      std::make_shared<StreamLink>(std::move(rows), topology, status,
                                    std::chrono::duration_cast<Clock::duration>(options.timeout))};
 }
 

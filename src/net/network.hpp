@@ -29,6 +29,7 @@ class Network {
   [[nodiscard]] std::int64_t bytes_sent() const {
     return station_.bytes_sent + conference_.bytes_sent();
   }
+  [[nodiscard]] std::span<const int> missing() const { return conference_.missing(); }
 
  private:
   /// False if the group has ended.

@@ -74,7 +74,7 @@ void Pipeline::run_task(Step step, int index) {
   errand.first_token =
       static_cast<int>(std::min<std::int64_t>(std::int64_t{index} * cut_.num_tokens, num_tokens));
   errand.num_tokens = std::min(cut_.num_tokens, num_tokens - errand.first_token);
-  if (!moves_rows(step)) task.call.num_teams = 1;
+  if (step == Step::kCollect) task.call.num_teams = 1;
   station_.backend.run_task(task, stream_);
 }
 
@@ -126,6 +126,7 @@ Batch Pipeline::messages(int index, bool are_letters) const {
     }
   };
   Batch batch;
+  batch.needs_receipts = true;
   for (int domain = 0; domain < topology.num_domains(); ++domain) {
     if (domain == topology.domain()) continue;
     const std::int64_t load = std::int64_t{index} * topology.num_domains() + domain;

@@ -129,6 +129,16 @@ FANFOLD_WORK void for_each_in_team(W& worker, int team_size, int count, Action a
   for (int i = first; i < count; i += team_size * W::kLanes) action(i);
 }
 
+/// Spreads the indices below `count` over all lanes of all teams.
+template <class W, class Action>
+FANFOLD_WORK void for_each_in_launch(W& worker, const Call& call, int team, int count,
+                                     Action action) {
+  const int each = ceil_div(count, call.num_teams);
+  const auto first = static_cast<int>(least<std::int64_t>(std::int64_t{team} * each, count));
+  for_each_in_team(worker, call.team_size, least(each, count - first),
+                   [&](int i) { action(first + i); });
+}
+
 /// Has the team's first worker run `step`, and tells the whole team how it went.
 template <class W, class Step>
 FANFOLD_WORK bool lead(W& worker, Context& context, Step step) {

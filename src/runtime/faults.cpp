@@ -106,7 +106,11 @@ std::string describe_timeout(const Fault& fault, const Reporter& reporter) {
 }
 
 std::string describe_unreachable(const Fault& fault, const Reporter& reporter) {
-  return concat(fault.peer == protocol::kUnknownRank ? "some rank" : concat("rank ", fault.peer),
+  std::string suspects;
+  for (const int peer : reporter.missing)
+    suspects += concat(suspects.empty() ? "one of ranks " : ", ", peer);
+  if (fault.peer != protocol::kUnknownRank) suspects = concat("rank ", fault.peer);
+  return concat(suspects.empty() ? "some rank" : suspects,
                 " cannot be reached over the network from rank ", fault.finder,
                 " (the timeout on rank ", reporter.topology.rank, " is ", reporter.timeout_seconds,
                 " s); the link is down, or that rank or one that it waited for has stopped, makes "

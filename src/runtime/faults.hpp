@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "fanfold/payload.hpp"
 #include "fanfold/topology.hpp"
@@ -16,6 +17,8 @@ struct Reporter {
   Topology topology;
   double timeout_seconds;
   bool is_local;
+  /// Ranks that the network has brought nothing from.
+  std::span<const int> missing;
 };
 
 [[noreturn]] void throw_fault(const protocol::Fault& fault, const Reporter& reporter);

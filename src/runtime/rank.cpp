@@ -194,7 +194,8 @@ void Rank::throw_fault_if_any() {
   protocol::Status& status = backend_->status();
   if (protocol::SystemAtomic<std::uint32_t>(status.faulted).load(protocol::kAcquire) == 0) return;
   has_thrown_ = true;
-  throw_fault(status.fault, {membership_.topology, timeout_seconds_, membership_.is_local});
+  throw_fault(status.fault, {membership_.topology, timeout_seconds_, membership_.is_local,
+                             network_ ? network_->missing() : std::span<const int>()});
 }
 
 }  // namespace fanfold

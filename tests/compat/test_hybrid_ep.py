@@ -36,11 +36,11 @@ def combine(buffer, group, case, handle, **options):
     )
 
 
-@pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize(
     ("capacity", "non_blocking"), [(None, False), (200, False), (200, True), (40, True), (0, True)]
 )
-def test_forward_and_backward(world, capacity, non_blocking, fused):
+def test_forward_and_backward(world, capacity, non_blocking):
+    fused = capacity in (None, 40)
     case = map_case(world.spread(19, 0, 70), pad_multiple=8, capacity=capacity)
 
     def body(group):

@@ -102,12 +102,8 @@ FANFOLD_WORK void resolve_routes(W& worker, const Context& context, int team) {
   const Call& call = context.call;
   const PlanView plan = call.plan;
   const int width = routes_per_token(plan);
-  const int count = plan.num_tokens * width;
-  const int each = ceil_div(count, call.num_teams);
-  const auto first = static_cast<int>(least<std::int64_t>(std::int64_t{team} * each, count));
-  for_each_in_team(worker, call.team_size, least(each, count - first), [&](int i) {
-    plan.routes[first + i] = plan.route((first + i) / width, (first + i) % width);
-  });
+  for_each_in_launch(worker, call, team, plan.num_tokens * width,
+                     [&](int i) { plan.routes[i] = plan.route(i / width, i % width); });
 }
 
 }  // namespace fanfold::protocol

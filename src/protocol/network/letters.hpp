@@ -28,6 +28,17 @@ class OwnRoutes {
     const int rank = at(token, k).rank;
     return rank < 0 ? -1 : rank / domain_size_;
   }
+  /// Whether any of `count` choices from `first` on goes to `to`.
+  [[nodiscard]] FANFOLD_WORK bool reach(int to, int token, int first, int count) const {
+    bool any = false;
+    // To the end, so that the loads are in flight together.
+    FANFOLD_UNROLL_BY(8)
+    for (int k = first; k < least(first + count, width_); ++k) {
+      any |= static_cast<unsigned>(routes_[token * width_ + k].rank - to * domain_size_) <
+             static_cast<unsigned>(domain_size_);
+    }
+    return any;
+  }
 
  private:
   int width_;
@@ -41,68 +52,72 @@ FANFOLD_WORK std::int64_t routing_index(const Call& call, const Errand& errand, 
   return std::int64_t{owned} * call.plan.num_columns + call.plan.column(owned, k);
 }
 
-/// Some choices of a token that share an entry. `last` is the last that goes to the domain, or -1.
-struct Choices {
-  int token;
-  int first;
-  int last;
-};
-
-FANFOLD_WORK void write_entry(const Context& context, const Errand& errand, const OwnRoutes& routes,
-                              int domain, int index, Choices choices) {
-  const Call& call = context.call;
-  const Piece& piece = errand.piece;
-  const LetterEntry entry = piece.entry(errand.slot_to(domain), index);
-  const int token = choices.token;
-  piece.entry_tokens[domain * piece.cut.slot_entries + index] = errand.first_token + token;
-  for (int j = 0; j < piece.cut.entry_choices(); ++j) {
-    const int k = choices.first + j;
-    const Route route = routes.at(token, k);
-    const bool goes = routes.domain(token, k) == domain;
-    entry.rows[j] = route.row;
-    entry.servers[j] =
-        goes ? static_cast<std::uint8_t>(route.rank % errand.topology.domain_size) : kNoServer;
-    if (piece.cut.sends_values) {
-      entry.values[j] = goes && call.choice_values != nullptr
-                            ? call.choice_values[routing_index(call, errand, token, k)]
-                            : 1.0F;
-    }
-    if (goes) {
-      piece.postings[token * piece.cut.top_k + k] = {static_cast<std::uint32_t>(index) & INT32_MAX,
-                                                     k == choices.last ? 1U : 0U};
-    }
-  }
+/// Run by one worker. Finds the entries of the letter to `domain`, and returns their number.
+template <Signaller W>
+FANFOLD_WORK int list_entries(W& worker, const Errand& errand, const OwnRoutes& routes,
+                              int domain) {
+  const Cut& cut = errand.piece.cut;
+  const int per_token = cut.by_choice ? routes.width() : 1;
+  const int count = errand.num_tokens * per_token;
+  std::int32_t* first_choices = errand.piece.first_choices + domain * cut.slot_entries;
+  int num_entries = 0;
+  for_each_loaded(
+      worker, count,
+      [&](int i) {
+        return routes.reach(domain, i / per_token, i % per_token, cut.entry_choices());
+      },
+      [&](int i, bool goes) {
+        const std::uint32_t going = worker.ballot(goes && i < count);
+        if (goes && i < count) {
+          first_choices[num_entries + stdlib::popcount(going & lanes_below(worker))] =
+              i / per_token * cut.top_k + i % per_token;
+        }
+        num_entries += stdlib::popcount(going);
+      });
+  return num_entries;
 }
 
-/// A worker writes each domain's letter. Those of a rank that has failed only say so.
+/// Writes choice `j` of an entry.
+FANFOLD_WORK void write_choice(const Context& context, const Errand& errand,
+                               const OwnRoutes& routes, int domain, int index, int j) {
+  const Call& call = context.call;
+  const Piece& piece = errand.piece;
+  const int choice = piece.first_choices[domain * piece.cut.slot_entries + index] + j;
+  const int token = choice / piece.cut.top_k;
+  const int k = choice % piece.cut.top_k;
+  const Route route = routes.at(token, k);
+  const int place = route.rank - domain * errand.topology.domain_size;
+  const bool goes = place >= 0 && place < errand.topology.domain_size;
+  const bool has_value = goes && piece.cut.sends_values && call.choice_values != nullptr;
+  const float value = has_value ? call.choice_values[routing_index(call, errand, token, k)] : 1.0F;
+
+  const LetterEntry entry = piece.entry(errand.slot_to(domain), index);
+  entry.rows[j] = route.row;
+  entry.servers[j] = goes ? static_cast<std::uint8_t>(place) : kNoServer;
+  if (piece.cut.sends_values) entry.values[j] = value;
+  if (goes) piece.postings[choice] = index;
+}
+
+/// A team writes each domain's letter. Those of a rank that has failed only say so.
 template <Signaller W>
-FANFOLD_WORK void address_letters(W& worker, const Context& context, const Errand& errand) {
+FANFOLD_WORK void address_letters(W& worker, Context& context, const Errand& errand, int team) {
   const Piece& piece = errand.piece;
   const OwnRoutes routes(context, errand);
-  const int per_token = piece.cut.by_choice ? routes.width() : 1;
-  const int count = errand.num_tokens * per_token;
-  for (int domain = worker.index_in_team(); domain < errand.topology.num_domains();
-       domain += context.call.team_size) {
-    int num_entries = 0;
-    for (int base = 0; base < count; base += W::kLanes) {
-      const int i = base + worker.lane();
-      Choices choices{i / per_token, i % per_token, -1};
-      for (int j = 0; j < piece.cut.entry_choices() && i < count; ++j) {
-        if (routes.domain(choices.token, choices.first + j) == domain) {
-          choices.last = choices.first + j;
-        }
-      }
-      const std::uint32_t going = worker.ballot(choices.last >= 0);
-      if (choices.last >= 0) {
-        write_entry(context, errand, routes, domain,
-                    num_entries + stdlib::popcount(going & lanes_below(worker)), choices);
-      }
-      num_entries += stdlib::popcount(going);
-    }
-    if (worker.lane() != 0) continue;
-    piece.letter(domain).stamp = 0;
-    piece.reply(errand.slot_to(domain)).stamp = 0;
-    piece.letter(errand.slot_to(domain)) = seal(context, errand, num_entries);
+  const int choices = piece.cut.entry_choices();
+  for (int domain = team; domain < errand.topology.num_domains();
+       domain += context.call.num_teams) {
+    Envelope& letter = piece.letter(errand.slot_to(domain));
+    lead(worker, context, [&] {
+      const int num_entries = list_entries(worker, errand, routes, domain);
+      if (worker.lane() != 0) return true;
+      piece.letter(domain).stamp = 0;
+      piece.reply(errand.slot_to(domain)).stamp = 0;
+      letter = seal(context, errand, num_entries);
+      return true;
+    });
+    for_each_in_team(worker, context.call.team_size, letter.num_entries * choices, [&](int i) {
+      write_choice(context, errand, routes, domain, i / choices, i % choices);
+    });
   }
 }
 
@@ -118,22 +133,27 @@ FANFOLD_WORK void pack_rows(W& worker, const Context& context, const Errand& err
       const int slot = errand.slot_to(cell.batch);
       cell.num_tokens = least(cell.num_tokens, piece.letter(slot).num_entries - cell.first_token);
       if (cell.num_tokens <= 0) return;
-      take(cell, piece.entry_tokens + cell.batch * piece.cut.slot_entries + cell.first_token,
-           piece.row(slot, cell.first_token));
+      const std::int32_t* choices =
+          piece.first_choices + cell.batch * piece.cut.slot_entries + cell.first_token;
+      const auto token_at = [&errand, choices](int i) {
+        return errand.first_token + choices[i] / errand.piece.cut.top_k;
+      };
+      take(cell, token_at, piece.row(slot, cell.first_token));
     });
   };
   if (call.num_made() > 0) {
     deal(kMaxSparseRun, call.num_elements * 2,
-         [&](const Cell& cell, const std::int32_t* tokens, std::byte* row) {
-           quantise_token(worker, context, *tokens, row, cell.first_byte / 2, cell.num_bytes / 2);
+         [&](const Cell& cell, auto token_at, std::byte* row) {
+           quantise_token(worker, context, token_at(0), row, cell.first_byte / 2,
+                          cell.num_bytes / 2);
          });
   }
   for (int p = call.num_made(); p < call.num_payloads; ++p) {
     const Columns& columns = call.payloads[p];
-    deal(1, columns.num_bytes, [&](const Cell& cell, const std::int32_t* tokens, std::byte* rows) {
+    deal(1, columns.num_bytes, [&](const Cell& cell, auto token_at, std::byte* rows) {
       const auto term_at = [&](int i) {
         return Term{
-            columns.from + tokens[i] * columns.from_pitch + cell.first_byte,
+            columns.from + token_at(i) * columns.from_pitch + cell.first_byte,
             rows + std::ptrdiff_t{i} * piece.cut.row_pitch + columns.ring_offset + cell.first_byte,
             1.0F, true};
       };
@@ -155,13 +175,12 @@ FANFOLD_WORK void list_addends(const Context& context, const Errand& errand,
   }
   for (int k = 0; k < routes.width(); ++k) {
     const int domain = routes.domain(token, k);
-    if (domain < 0) continue;
-    const Posting posting = piece.postings[token * piece.cut.top_k + k];
-    if (posting.is_last == 0) continue;
+    if (domain < 0 || (!call.invariant && routes.reach(domain, token, k + 1, routes.width())))
+      continue;
     const bool is_weighted = call.invariant && call.choice_values != nullptr;
-    addends[count++] = {piece.row(errand.slot_to(domain), static_cast<int>(posting.entry)),
-                        is_weighted ? call.choice_values[routing_index(call, errand, token, k)] : 1,
-                        0, false};
+    addends[count++] = {
+        piece.row(errand.slot_to(domain), piece.postings[token * piece.cut.top_k + k]),
+        is_weighted ? call.choice_values[routing_index(call, errand, token, k)] : 1, 0, false};
   }
   if (count == 0) addends[count++] = {nullptr, 1.0F, 0, false};
   addends[count - 1].last = true;
@@ -175,7 +194,7 @@ FANFOLD_WORK void return_values(const Context& context, const Errand& errand,
   for (int k = 0; k < routes.width(); ++k) {
     const int domain = routes.domain(token, k);
     if (domain < 0) continue;
-    const auto entry = static_cast<int>(piece.postings[token * piece.cut.top_k + k].entry);
+    const int entry = piece.postings[token * piece.cut.top_k + k];
     const float replied = piece.replied_values(
         errand.slot_to(domain))[entry * piece.cut.entry_choices() + (piece.cut.by_choice ? 0 : k)];
     float& value = call.returned_values[routing_index(call, errand, token, k)];

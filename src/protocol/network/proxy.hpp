@@ -1,4 +1,4 @@
-// The proxy's side of a piece. Each step is run by one team.
+// The proxy's side of a piece.
 #pragma once
 
 #include "protocol/network/relaying.hpp"
@@ -7,12 +7,12 @@ namespace fanfold::protocol {
 
 /// Turns the letters into the plan of one batch, with a token for each place in each slot.
 template <Signaller W>
-FANFOLD_WORK void admit_letters(W& worker, Context& context, const Errand& errand) {
+FANFOLD_WORK void admit_letters(W& worker, Context& context, const Errand& errand, int team) {
   const Piece& piece = errand.piece;
   const int choices = piece.cut.entry_choices();
   const int num_tokens = errand.topology.num_domains() * piece.cut.slot_entries;
   const bool are_sound = lead(worker, context, [&] {
-    if (worker.lane() == 0) {
+    if (team == 0 && worker.lane() == 0) {
       const PlanSummary& whole = *context.call.plan.summary;
       piece.summary->call = whole.call;
       piece.summary->has_rows = whole.has_rows;
@@ -22,30 +22,27 @@ FANFOLD_WORK void admit_letters(W& worker, Context& context, const Errand& erran
     return open_envelopes(worker, context, errand,
                           [&](int domain) -> const Envelope& { return piece.letter(domain); });
   });
-  for_each_in_team(
-      worker, context.call.team_size, are_sound ? num_tokens * choices : 0, [&](int i) {
-        const int domain = i / choices / piece.cut.slot_entries;
-        const int index = i / choices % piece.cut.slot_entries;
-        const LetterEntry entry = piece.entry(domain, index);
-        const int k = i % choices;
-        const bool has_row =
-            index < piece.letter(domain).num_entries && entry.servers[k] != kNoServer;
-        piece.routes[i] = has_row ? Route{entry.servers[k], entry.rows[k]} : Route{-1, 0};
-        if (has_row && piece.cut.sends_values) piece.values[i] = entry.values[k];
-      });
+  for_each_in_launch(worker, context.call, team, are_sound ? num_tokens * choices : 0, [&](int i) {
+    const int domain = i / choices / piece.cut.slot_entries;
+    const int index = i / choices % piece.cut.slot_entries;
+    const LetterEntry entry = piece.entry(domain, index);
+    const int k = i % choices;
+    const bool has_row = index < piece.letter(domain).num_entries && entry.servers[k] != kNoServer;
+    piece.routes[i] = has_row ? Route{entry.servers[k], entry.rows[k]} : Route{-1, 0};
+    if (has_row && piece.cut.sends_values) piece.values[i] = entry.values[k];
+  });
 }
 
 /// The domain's sums are already in the slots.
 template <Signaller W>
-FANFOLD_WORK void write_replies(W& worker, const Context& context, const Errand& errand) {
+FANFOLD_WORK void write_replies(W& worker, const Context& context, const Errand& errand, int team) {
   const Piece& piece = errand.piece;
-  const int team_size = context.call.team_size;
   const int num_domains = errand.topology.num_domains();
   const int each = piece.cut.slot_entries * piece.cut.entry_choices();
-  for_each_in_team(worker, team_size, num_domains,
-                   [&](int domain) { piece.reply(domain) = seal(context, errand, 0); });
-  for_each_in_team(worker, team_size, piece.cut.returns_values ? num_domains * each : 0,
-                   [&](int i) { piece.replied_values(i / each)[i % each] = piece.returned[i]; });
+  for_each_in_launch(worker, context.call, team, num_domains,
+                     [&](int domain) { piece.reply(domain) = seal(context, errand, 0); });
+  for_each_in_launch(worker, context.call, team, piece.cut.returns_values ? num_domains * each : 0,
+                     [&](int i) { piece.replied_values(i / each)[i % each] = piece.returned[i]; });
 }
 
 }  // namespace fanfold::protocol

@@ -45,10 +45,15 @@ FANFOLD_WORK void check_link(const Context& context, int missing) {
 /// Runs in one lane.
 FANFOLD_WORK Envelope seal(const Context& context, const Errand& errand, int num_entries) {
   const Call& call = context.call;
-  const bool faulted = has_failed(*call.window) &&
-                       SystemAtomic<std::uint32_t>(call.status->faulted).load(kAcquire) != 0;
+  Fault fault{FaultKind::kNone, 0};
+  if (has_failed(*call.window)) {
+    // Another team may have claimed the fault, and not yet have said what it is.
+    const bool is_known = SystemAtomic<std::uint32_t>(call.status->faulted).load(kAcquire) != 0;
+    const int rank = errand.topology.rank;
+    fault = is_known ? call.status->fault : Fault{FaultKind::kUnreachable, rank, 0, {}, rank};
+  }
   return {errand.stamp(), call.header.shared[kPlanField], call.header.shared[kQuantisationField],
-          num_entries, faulted ? call.status->fault : Fault{FaultKind::kNone, 0}};
+          num_entries, fault};
 }
 
 /// Run by one worker. True if `envelope_of(domain)` is sound for every domain, and the rank goes

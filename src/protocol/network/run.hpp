@@ -44,11 +44,11 @@ FANFOLD_WORK void run_bookkeeping(W& worker, Context& context, const Errand& err
       if (context.is_open) resolve_routes(worker, context, team);
       return;
     case Step::kAddress:
-      return address_letters(worker, context, errand);
+      return address_letters(worker, context, errand, team);
     case Step::kAdmit:
-      return admit_letters(worker, context, errand);
+      return admit_letters(worker, context, errand, team);
     case Step::kReply:
-      return write_replies(worker, context, errand);
+      return write_replies(worker, context, errand, team);
     default:
       return collect_replies(worker, context, errand);
   }
@@ -82,7 +82,8 @@ template <Mover W>
 FANFOLD_WORK void run_copying(W& worker, Context& context, const Errand& errand, int team) {
   begin_task(worker, context, errand, team);
   if (errand.step == Step::kClose) return close_across(worker, context, errand);
-  if (context.is_open) pack_rows(worker, context, errand, team);
+  // Even if the rank has failed since, its letters promise these rows.
+  pack_rows(worker, context, errand, team);
   worker.finish_moves();
 }
 

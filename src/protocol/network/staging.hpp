@@ -63,13 +63,6 @@ struct Cut {
   }
 };
 
-/// Where an owner has put a choice.
-struct Posting {
-  std::uint32_t entry : 31;
-  /// Whether no later choice of the token shares the entry.
-  std::uint32_t is_last : 1;
-};
-
 struct Piece {
   Cut cut;
   std::byte* letters;
@@ -79,10 +72,12 @@ struct Piece {
   std::int64_t reply_pitch;
 
   // The rank's own tokens.
-  std::int32_t* entry_tokens;  // [domains][slot_entries]
-  Posting* postings;           // [num_tokens][top_k]
-  Addend* addends;             // [num_tokens][top_k + kMaxAddends]
-  std::int32_t* num_addends;   // [num_tokens]
+  /// [domains][slot_entries]: each entry's token in the piece, times top_k, plus its first choice.
+  std::int32_t* first_choices;
+  /// [num_tokens][top_k]: each choice's entry in the letter to its domain.
+  std::int32_t* postings;
+  Addend* addends;            // [num_tokens][top_k + kMaxAddends]
+  std::int32_t* num_addends;  // [num_tokens]
 
   // The batch that the rank owns within its domain: all slots that it acts for.
   PlanSummary* summary;
@@ -170,7 +165,7 @@ class Staging {
   [[nodiscard]] constexpr int most_tokens(const Cut& cut) const {
     return static_cast<int>(
         (slot_bytes_ - kSpareBytes) /
-        (cut.top_k * sizeof(Posting) + (cut.top_k + kMaxAddends) * sizeof(Addend) + 4));
+        (cut.top_k * sizeof(std::int32_t) + (cut.top_k + kMaxAddends) * sizeof(Addend) + 4));
   }
 
   [[nodiscard]] static constexpr Gathered<Census> censuses(std::byte* memory, int num_segments) {
@@ -192,7 +187,7 @@ class Staging {
     place(piece.rows, 2 * entries * cut.row_pitch);
     place(piece.letters, slots * piece.letter_pitch);
     place(piece.replies, slots * piece.reply_pitch);
-    place(piece.entry_tokens, entries);
+    place(piece.first_choices, entries);
     place(piece.routes, entries * cut.entry_choices());
     place(piece.values, entries * cut.entry_choices());
     place(piece.returned, entries * cut.entry_choices());
