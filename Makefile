@@ -1,14 +1,14 @@
 # Megatron-Core, which some tests drive, needs Python 3.12. fanfold itself runs on 3.10.
 PYTHON ?= $(shell for python in python3.12 python3.13 python3; do \
             $$python -c '' 2>/dev/null && echo $$python && break; done)
-SOURCES := $(shell find CMakeLists.txt cmake include src python/CMakeLists.txt python/module.cpp -type f)
+SOURCES := $(shell find CMakeLists.txt cmake include src python/CMakeLists.txt python/binding -type f)
 CXX_FILES = $(shell git ls-files '*.c' '*.h' '*.cpp' '*.hpp' '*.cu' '*.cuh')
 # .venv is for this machine alone. `pip install .` builds for every GPU.
 TARGET = $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),CMAKE_CUDA_ARCHITECTURES=native,FANFOLD_CUDA=OFF)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 PIP := .venv/bin/python -m pip install --quiet
 
-.PHONY: demo test test-cpp test-python sanitize lint format clean
+.PHONY: demo test test-cpp test-python test-install wheels sanitize lint format clean
 
 demo: .venv/installed
 	.venv/bin/fanfold demo
@@ -20,6 +20,15 @@ test-cpp: .venv/build-group
 
 test-python: .venv/installed .venv/test-group
 	.venv/bin/python -m pytest
+
+# As a user would: the wheels, and the committed tree by its git URL, each in a new environment.
+test-install: wheels
+	$(call install_and_demo,dist/*.whl)
+	$(call install_and_demo,git+file://$(CURDIR) 'git+file://$(CURDIR)#subdirectory=compat')
+
+wheels: .venv/build-group
+	rm -rf dist
+	.venv/bin/python -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir dist . ./compat
 
 sanitize: .venv/build-group
 	$(call ctest,thread)
@@ -39,12 +48,18 @@ format: .venv/lint-group
 	.venv/bin/ruff format
 
 clean:
-	rm -rf .venv build
+	rm -rf .venv build dist
 
 define ctest
 	.venv/bin/cmake --preset $(1)
 	.venv/bin/cmake --build build/$(1)
 	.venv/bin/ctest --test-dir build/$(1) --output-on-failure --parallel
+endef
+
+define install_and_demo
+	home=$$(mktemp -d) && trap 'rm -rf $$home' EXIT && $(PYTHON) -m venv $$home && \
+	  $$home/bin/pip install --quiet $(1) && cd $$home && \
+	  bin/fanfold info && bin/fanfold demo && bin/python -c 'import deep_ep; deep_ep.HybridEPBuffer'
 endef
 
 .venv/pyvenv.cfg:

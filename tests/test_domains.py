@@ -3,7 +3,6 @@
 import os
 import signal
 import threading
-import time
 
 import psutil
 import pytest
@@ -18,7 +17,16 @@ from test_autograd import check_gradients, layer
 from test_compile import compiled
 from test_errors import assert_raised, dispatch
 from test_streams import BUSY_CYCLES, Replayable
-from worlds import TIMEOUT, Domains, Pool, in_processes, outcome_of, to_host
+from worlds import (
+    DEATHS,
+    TIMEOUT,
+    Domains,
+    die,
+    in_processes,
+    outcome_of,
+    to_host,
+    with_the_last_rank_killed,
+)
 
 SMALLEST = fanfold.MIN_WINDOW_BYTES
 
@@ -200,7 +208,7 @@ def test_every_survivor_names_a_rank_that_never_calls(domains):
         assert_raised(outcome, fanfold.PeerTimeout, "^rank 2 ", "1.5 s")
 
 
-@pytest.mark.parametrize("when", ["before a call", "in mid-transfer"])
+@pytest.mark.parametrize("when", DEATHS)
 def test_survivors_of_a_killed_rank_form_a_smaller_group(device, when):
     after = Case((5, 9, 2), domain_size=1)
 
@@ -210,9 +218,7 @@ def test_survivors_of_a_killed_rank_form_a_smaller_group(device, when):
         x = torch.ones(400, 1024, device=device)
         rows, plan = group.dispatch(x, torch.arange(4, device=device).expand(400, 4), 4)
         if rank == 3:
-            delay = 0.3 * (when != "before a call")
-            threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
-            time.sleep(5 * (when == "before a call"))
+            die(when)
 
         def keep_going():
             while torch.equal(group.combine(rows, plan), 4 * x):
@@ -226,12 +232,7 @@ def test_survivors_of_a_killed_rank_form_a_smaller_group(device, when):
         with fanfold.Group(survivors, device, timeout=TIMEOUT, domain_size=1) as smaller:
             return after.round_trip(smaller)
 
-    pool = Pool(4)
-    try:
-        pool.start(task)
-        after.check([pool.result(rank) for rank in range(3)])
-    finally:
-        pool.close()
+    after.check(with_the_last_rank_killed(4, task))
 
 
 def test_ctrl_c_ends_a_call_that_waits_for_another_domain(device):

@@ -1,13 +1,12 @@
 """The examples run. Each checks its own result."""
 
 import importlib.util
-import os
 import pathlib
 import re
 
 import pytest
 
-from worlds import python, torchrun
+from worlds import python, torchrun, torchrun_on_nodes
 
 ROOT = pathlib.Path(__file__).parents[1]
 
@@ -31,10 +30,34 @@ def test_train_moe(device):
     assert "The losses differ by at most" in output
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/interface.md"])
-def test_the_manual(page, device):
-    """Blocks marked `python` run in order. Those marked `py` are fragments."""
-    blocks = re.findall(r"^```python\n(.*?)^```$", (ROOT / page).read_text(), re.M | re.S)
+def blocks_of(page, language):
+    text = (ROOT / page).read_text()
+    blocks = re.findall(rf"^```{language}\n(.*?)^```$", text, re.M | re.S)
     assert blocks
-    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-    assert python("-c", "\n".join([*blocks, "print('done')"]), env=os.environ | hidden) == "done\n"
+    return "\n".join([*blocks, "print('done')"])
+
+
+@pytest.fixture
+def on_device(device, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.mark.usefixtures("on_device")
+@pytest.mark.parametrize("page", ["README.md", "docs/interface.md"])
+def test_the_manual(page):
+    """Blocks marked `python` run in order, in one process."""
+    assert python("-c", blocks_of(page, "python")) == "done\n"
+
+
+@pytest.mark.usefixtures("on_device")
+@pytest.mark.parametrize("page", ["docs/interface.md", "docs/multi-node.md", "docs/migrating.md"])
+def test_the_manual_under_torchrun(page, tmp_path):
+    """Those marked `py` run in a process for each rank."""
+    script = tmp_path / "example.py"
+    script.write_text(blocks_of(page, "py"))
+    assert all("done" in output for output in torchrun_on_nodes(2, 1, script))
+
+
+def test_the_manual_has_the_network_models_table():
+    assert python(ROOT / "benchmarks/network_model.py") in (ROOT / "docs/multi-node.md").read_text()

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import fanfold
 from cases import Case
 from test_streams import Replayable
-from worlds import TIMEOUT, Pool, in_processes, python, to_host
+from worlds import DEATHS, TIMEOUT, die, in_processes, python, to_host, with_the_last_rank_killed
 
 
 def shared_mappings(process="self"):
@@ -25,7 +25,7 @@ def shared_mappings(process="self"):
     ]
 
 
-@pytest.mark.parametrize("when", ["before a call", "in mid-transfer"])
+@pytest.mark.parametrize("when", DEATHS)
 def test_survivors_name_a_killed_rank_and_form_a_smaller_group(device, when):
     after = Case((5, 9))
 
@@ -36,10 +36,7 @@ def test_survivors_name_a_killed_rank_and_form_a_smaller_group(device, when):
         ids = torch.arange(3, device=device).expand(4000, 3)
         rows, plan = group.dispatch(x, ids, 3)
         if rank == 2:
-            threading.Timer(
-                0.3 * (when != "before a call"), os.kill, (os.getpid(), signal.SIGKILL)
-            ).start()
-            time.sleep(5 * (when == "before a call"))
+            die(when)
 
         def keep_going():
             for _ in range(100_000):
@@ -52,12 +49,7 @@ def test_survivors_name_a_killed_rank_and_form_a_smaller_group(device, when):
         with fanfold.Group(survivors, device, timeout=TIMEOUT) as smaller:
             return after.round_trip(smaller)
 
-    pool = Pool(3)
-    try:
-        pool.start(task)
-        after.check([pool.result(rank) for rank in range(2)])
-    finally:
-        pool.close()
+    after.check(with_the_last_rank_killed(3, task))
 
 
 def test_the_default_deadline_outlasts_a_checkpoint():
@@ -187,18 +179,15 @@ def test_rows_past_four_gigabytes(threads):
     torch.cuda.empty_cache()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1024, 16], ids=["ring", "direct"])
-@pytest.mark.parametrize("in_graph", [False, True], ids=["eager", "graph"])
-def test_a_thousand_transfers_of_new_values(tokens, in_graph):
-    groups = fanfold.Group.local(4, "cuda", timeout=TIMEOUT)
+def check_a_thousand_transfers(groups, tokens, in_graph, dispatch):
+    """Rank 0 of four sends new values to ranks 0 and 1, by `dispatch(rank, x, ids)`."""
     x = torch.randint(2**15, (tokens, 7168), dtype=torch.int16, device="cuda")
     ids = torch.tensor([[0, 1]] * tokens, device="cuda")
     wrong = torch.zeros(4, dtype=torch.int64, device="cuda")
 
     def body(group):
         count = tokens * (group.rank == 0)
-        rows, _ = group.dispatch(x[:count], ids[:count], 4, capacity=tokens)
+        rows = dispatch(group.rank, x[:count], ids[:count])
         if group.rank < 2:
             wrong[group.rank] += (rows != x).sum()
 
@@ -213,6 +202,18 @@ def test_a_thousand_transfers_of_new_values(tokens, in_graph):
     for _ in range(1000):
         graph.replay() if in_graph else step()
     assert wrong.tolist() == [0] * 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1024, 16], ids=["ring", "direct"])
+@pytest.mark.parametrize("in_graph", [False, True], ids=["eager", "graph"])
+def test_a_thousand_transfers_of_new_values(tokens, in_graph):
+    groups = fanfold.Group.local(4, "cuda", timeout=TIMEOUT)
+
+    def dispatch(rank, x, ids):
+        return groups[rank].dispatch(x, ids, 4, capacity=tokens)[0]
+
+    check_a_thousand_transfers(groups, tokens, in_graph, dispatch)
 
 
 @contextlib.contextmanager

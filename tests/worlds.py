@@ -4,10 +4,12 @@ import concurrent.futures
 import itertools
 import multiprocessing
 import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import traceback
 
 import cloudpickle
@@ -137,6 +139,25 @@ def in_processes(ranks, task):
     return results
 
 
+def with_the_last_rank_killed(ranks, task):
+    """The other ranks' results of `task(rank)`, in processes of their own. It calls `die`."""
+    pool = Pool(ranks)
+    try:
+        pool.start(task)
+        return [pool.result(rank) for rank in range(ranks - 1)]
+    finally:
+        pool.close()
+
+
+DEATHS = ["before a call", "in mid-transfer"]
+
+
+def die(when):
+    if when == DEATHS[0]:
+        os.kill(os.getpid(), signal.SIGKILL)
+    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGKILL)).start()
+
+
 def close_pools():
     while _pools:
         _pools.popitem()[1].close()
@@ -165,7 +186,8 @@ def torchrun_on_nodes(nodes, processes, *arguments):
         sizes = f"--nnodes={nodes}", f"--node-rank={node}", f"--nproc-per-node={processes}"
         place = "--master-addr=127.0.0.1", f"--master-port={port}"
         launcher = "-m", "torch.distributed.run", *sizes, *place
-        return python(*launcher, *arguments, env=os.environ | ON_LOOPBACK)
+        host = {"NCCL_HOSTID": f"node-{node}"} if processes == 1 else {}
+        return python(*launcher, *arguments, env=os.environ | ON_LOOPBACK | host)
 
     with concurrent.futures.ThreadPoolExecutor(nodes) as pool:
         return list(pool.map(launch, range(nodes)))

@@ -32,8 +32,9 @@ class GlooTransport:
 
     def __init__(self, peers: Peers, timeout: float) -> None:
         name = f"fanfold/{peers.gather(uuid.uuid4().hex)[0]}"
+        store = dist.PrefixStore(name, peers.process_group.get_group_store())  # type: ignore[attr-defined]
         self._gloo: Any = dist.ProcessGroupGloo(
-            dist.PrefixStore(name, peers.process_group.get_group_store()),
+            store,
             peers.rank,
             peers.num_ranks,
             datetime.timedelta(seconds=timeout + _SPARE_SECONDS),

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "fanfold/bootstrap.hpp"
-#include "fanfold/topology.hpp"
+#include "protocol/topology.hpp"
 
 namespace fanfold::cpu {
 

@@ -7,8 +7,8 @@
 
 #include <cstdint>
 
-#include "fanfold/topology.hpp"
 #include "protocol/status.hpp"
+#include "protocol/topology.hpp"
 
 namespace fanfold::gpu {
 

@@ -63,7 +63,7 @@ class Allocation {
   }
   Allocation(const Allocation&) = delete;
   Allocation& operator=(const Allocation&) = delete;
-  ~Allocation() { driver().release(handle_); }
+  ~Allocation() { release_(handle_); }
 
   [[nodiscard]] std::size_t num_bytes() const { return num_bytes_; }
 
@@ -94,6 +94,7 @@ class Allocation {
   }
 
  private:
+  decltype(&cuMemRelease) release_ = driver().release;
   CUmemAllocationHandleType type_;
   std::size_t num_bytes_ = 0;
   CUmemGenericAllocationHandle handle_ = 0;

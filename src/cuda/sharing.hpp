@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "fanfold/bootstrap.hpp"
-#include "fanfold/topology.hpp"
+#include "protocol/topology.hpp"
 
 namespace fanfold::gpu {
 

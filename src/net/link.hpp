@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "fanfold/group.hpp"
-#include "fanfold/topology.hpp"
 #include "fanfold/transport.hpp"
 #include "protocol/network/staging.hpp"
+#include "protocol/topology.hpp"
 
 namespace fanfold::net {
 

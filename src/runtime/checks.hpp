@@ -2,7 +2,7 @@
 #pragma once
 
 #include "fanfold/group.hpp"
-#include "fanfold/topology.hpp"
+#include "protocol/topology.hpp"
 #include "runtime/exchange.hpp"
 
 namespace fanfold {

@@ -5,8 +5,8 @@
 #include <span>
 
 #include "fanfold/payload.hpp"
-#include "fanfold/topology.hpp"
 #include "protocol/status.hpp"
+#include "protocol/topology.hpp"
 
 namespace fanfold {
 

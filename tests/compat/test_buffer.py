@@ -302,7 +302,7 @@ def micro_batch_of(tokens, seed):
 
 
 def busy(group):
-    """Keeps the current stream at work, so that a call that does not wait for it reads stale data."""
+    """Keeps the stream at work, so that a call that does not wait for it reads stale data."""
     if group.device.type == "cuda":
         torch.cuda._sleep(5_000_000)
 
@@ -324,7 +324,7 @@ def check_micro_batches(batches, results):
 
 
 def test_sglang_prefills_two_micro_batches(few):
-    """Dispatch a, dispatch b, combine a, combine b, each waited for only after the next is queued."""
+    """Dispatch a, dispatch b, combine a, combine b, each awaited after the next is queued."""
     batches = [micro_batch_of(tokens, seed) for seed, tokens in enumerate([(90, 3), (0, 41)])]
     flags = {"async_finish": True, "allocate_on_comm_stream": True}
 

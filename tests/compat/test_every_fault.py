@@ -1,8 +1,6 @@
 """The exact result or a typed error, through each of deep_ep's interfaces."""
 
 import os
-import signal
-import threading
 import time
 
 import pytest
@@ -16,10 +14,19 @@ from compat.test_buffer import mine
 from deep_ep._groups import DOMAIN_SIZE_VARIABLE
 from reference import assert_same_bits
 from test_errors import assert_raised
-from test_faults import holding_most_sms, shared_mappings
+from test_faults import check_a_thousand_transfers, holding_most_sms, shared_mappings
 from test_sequences import UNTIDY
 from test_streams import BUSY_CYCLES
-from worlds import TIMEOUT, Pool, in_processes, outcome_of, python, to_host
+from worlds import (
+    DEATHS,
+    TIMEOUT,
+    die,
+    in_processes,
+    outcome_of,
+    python,
+    to_host,
+    with_the_last_rank_killed,
+)
 
 
 @pytest.fixture(params=INTERFACES, ids=lambda interface: interface.__name__)
@@ -228,7 +235,7 @@ def test_a_peer_that_is_late_but_in_time(threads, interface):
     interface.check(case, threads.run(2, body, timeout=10))
 
 
-@pytest.mark.parametrize("when", ["before a call", "in mid-transfer"])
+@pytest.mark.parametrize("when", DEATHS)
 def test_survivors_name_a_killed_rank_and_form_a_smaller_group(device, interface, when):
     before, after = whole_case((500,) * 3, 1024), whole_case((5, 9))
 
@@ -236,9 +243,7 @@ def test_survivors_name_a_killed_rank_and_form_a_smaller_group(device, interface
         group = fanfold.Group(device=device, timeout=1.5, window_bytes=fanfold.MIN_WINDOW_BYTES)
         face, survivors = interface(group), dist.new_group([0, 1])
         if rank == 2:
-            delay = 0.3 * (when != "before a call")
-            threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
-            time.sleep(5 * (when == "before a call"))
+            die(when)
 
         def keep_going():
             while True:
@@ -250,12 +255,7 @@ def test_survivors_name_a_killed_rank_and_form_a_smaller_group(device, interface
         x, ids = (arrays[rank].to(device) for arrays in (after.x, after.routings))
         return interface(survivors).round_trip(x, ids, 4, most=9)
 
-    pool = Pool(3)
-    try:
-        pool.start(task)
-        interface.check(after, [pool.result(rank) for rank in range(2)])
-    finally:
-        pool.close()
+    interface.check(after, with_the_last_rank_killed(3, task))
 
 
 def test_buffers_come_and_go_with_a_rank_late_and_leave_nothing(device, interface):
@@ -403,27 +403,11 @@ def test_calls_follow_their_stream_and_keep_their_inputs(interface):
 def test_a_thousand_transfers_of_new_values(interface, in_graph):
     groups = fanfold.Group.local(4, "cuda", timeout=TIMEOUT)
     faces = [interface(group) for group in groups]
-    x = torch.randint(2**15, (1024, 7168), dtype=torch.int16, device="cuda")
-    ids = torch.tensor([[0, 1]] * len(x), device="cuda")
-    wrong = torch.zeros(4, dtype=torch.int64, device="cuda")
 
-    def body(group):
-        count = len(x) * (group.rank == 0)
-        rows, _ = faces[group.rank].dispatch(x[:count], ids[:count], 4, len(x), waits=False)
-        if group.rank < 2:
-            wrong[group.rank] += (rows.flatten(0, -2)[: len(x)] != x).sum()
+    def dispatch(rank, x, ids):
+        return faces[rank].dispatch(x, ids, 4, 1024, waits=False)[0].flatten(0, -2)[:1024]
 
-    def step():
-        x.add_(1)
-        fanfold.run(groups, body)
-
-    step()
-    if in_graph:
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="relaxed"):
-            step()
-    for _ in range(1000):
-        graph.replay() if in_graph else step()
-    assert wrong.tolist() == [0] * 4
+    check_a_thousand_transfers(groups, 1024, in_graph, dispatch)
 
 
 @pytest.mark.gpu

@@ -1,7 +1,6 @@
 // A profiler for NVTX to load, which prints the name of each range.
 #include <nvtx3/nvToolsExt.h>
 
-#include <bit>
 #include <cstdio>
 
 namespace {
@@ -16,6 +15,6 @@ extern "C" int InitializeInjectionNvtx2(NvtxGetExportTableFunc_t export_table) {
   NvtxFunctionTable table = nullptr;
   unsigned size = 0;
   callbacks->GetModuleFunctionTable(NVTX_CB_MODULE_CORE, &table, &size);
-  *table[NVTX_CBID_CORE_RangePushA] = std::bit_cast<NvtxFunctionPointer>(&print_range);
+  *table[NVTX_CBID_CORE_RangePushA] = reinterpret_cast<NvtxFunctionPointer>(&print_range);
   return 1;
 }

@@ -147,7 +147,8 @@ def _soak(options: argparse.Namespace, ranks: Ranks, count: int) -> bool:
         wrong = sum(counts)
         if wrong:
             say(
-                f"wrong elements on each rank: {counts}, with --seed {burst.seed}: {burst.description}"
+                f"wrong elements on each rank: {counts}, "
+                f"with --seed {burst.seed}: {burst.description}"
             )
         del burst
         if not warm and done >= options.round_trips / 5:

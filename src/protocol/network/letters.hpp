@@ -59,7 +59,7 @@ FANFOLD_WORK int list_entries(W& worker, const Errand& errand, const OwnRoutes& 
   const Cut& cut = errand.piece.cut;
   const int per_token = cut.by_choice ? routes.width() : 1;
   const int count = errand.num_tokens * per_token;
-  std::int32_t* first_choices = errand.piece.first_choices + domain * cut.slot_entries;
+  std::int32_t* first_choices = errand.piece.first_choices_to(domain);
   int num_entries = 0;
   for_each_loaded(
       worker, count,
@@ -82,7 +82,7 @@ FANFOLD_WORK void write_choice(const Context& context, const Errand& errand,
                                const OwnRoutes& routes, int domain, int index, int j) {
   const Call& call = context.call;
   const Piece& piece = errand.piece;
-  const int choice = piece.first_choices[domain * piece.cut.slot_entries + index] + j;
+  const int choice = piece.first_choices_to(domain)[index] + j;
   const int token = choice / piece.cut.top_k;
   const int k = choice % piece.cut.top_k;
   const Route route = routes.at(token, k);
@@ -133,8 +133,7 @@ FANFOLD_WORK void pack_rows(W& worker, const Context& context, const Errand& err
       const int slot = errand.slot_to(cell.batch);
       cell.num_tokens = least(cell.num_tokens, piece.letter(slot).num_entries - cell.first_token);
       if (cell.num_tokens <= 0) return;
-      const std::int32_t* choices =
-          piece.first_choices + cell.batch * piece.cut.slot_entries + cell.first_token;
+      const std::int32_t* choices = piece.first_choices_to(cell.batch) + cell.first_token;
       const auto token_at = [&errand, choices](int i) {
         return errand.first_token + choices[i] / errand.piece.cut.top_k;
       };
@@ -167,7 +166,7 @@ FANFOLD_WORK void list_addends(const Context& context, const Errand& errand,
                                const OwnRoutes& routes, int token) {
   const Call& call = context.call;
   const Piece& piece = errand.piece;
-  Addend* addends = piece.addends + token * (piece.cut.top_k + kMaxAddends);
+  Addend* addends = piece.addends_of(token);
   const std::int64_t offset = std::int64_t{errand.first_token + token} * call.payloads[0].to_pitch;
   int count = 0;
   for (; count < call.num_addends; ++count) {
@@ -235,7 +234,7 @@ FANFOLD_WORK void unpack_rows(W& worker, const Context& context, const Errand& e
   Dealer dealer(worker, context, team, context.call.num_teams);
   deal_cells(
       dealer, {1, errand.num_tokens, kMaxSparseRun, columns.num_bytes}, [&](const Cell& cell) {
-        const Addend* addends = piece.addends + cell.first_token * (piece.cut.top_k + kMaxAddends);
+        const Addend* addends = piece.addends_of(cell.first_token);
         std::byte* to = columns.to +
                         std::int64_t{errand.first_token + cell.first_token} * columns.to_pitch +
                         cell.first_byte;

@@ -8,9 +8,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "fanfold/topology.hpp"
 #include "protocol/geometry.hpp"
 #include "protocol/plan_view.hpp"
+#include "protocol/topology.hpp"
 
 namespace fanfold::protocol {
 
@@ -102,6 +102,12 @@ struct Piece {
     return {
         first, numbers,
         reinterpret_cast<std::uint8_t*>(numbers + (cut.sends_values ? cut.entry_choices() : 0))};
+  }
+  [[nodiscard]] FANFOLD_HD std::int32_t* first_choices_to(int domain) const {
+    return first_choices + std::ptrdiff_t{domain} * cut.slot_entries;
+  }
+  [[nodiscard]] FANFOLD_HD Addend* addends_of(int token) const {
+    return addends + std::ptrdiff_t{token} * (cut.top_k + kMaxAddends);
   }
   [[nodiscard]] FANFOLD_HD float* replied_values(int slot) const {
     return reinterpret_cast<float*>(&reply(slot) + 1);
