@@ -105,11 +105,12 @@ def test_shared_memory_has_no_name_is_private_and_goes_with_its_group():
     assert in_processes(2, task) == [(4, {0o600}, 0)] * 2
 
 
-def test_a_rank_may_leave_long_before_its_peer(processes):
-    case = Case((300, 300), 512)
+@pytest.mark.parametrize("domain_size", [None, 1])
+def test_a_rank_may_leave_long_before_its_peer(processes, domain_size):
+    case = Case((300, 300), 512, domain_size=domain_size)
 
     def task(rank):
-        group = fanfold.Group(device=processes.device, timeout=TIMEOUT)
+        group = fanfold.Group(device=processes.device, timeout=TIMEOUT, domain_size=domain_size)
         result = to_host(case.round_trip(group))
         time.sleep(0.5 * rank)
         del group

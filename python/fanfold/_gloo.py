@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import contextlib
 import datetime
+import time
 import uuid
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +20,7 @@ Message = tuple[int, memoryview]
 _BRIEFLY_SECONDS = 0.02
 #: The core has the deadline. gloo's own must come after it, and also covers connecting.
 _SPARE_SECONDS = 60
+_LINGER_SECONDS = 0.05
 _MESSAGES, _NEVER_SENT = range(2)
 
 
@@ -29,6 +31,8 @@ def _wait_for_all(works: Sequence[Any]) -> None:
 
 class GlooTransport:
     """The core's Transport. It has connections of its own, since giving up closes them."""
+
+    _busy_until = 0.0
 
     def __init__(self, peers: Peers, timeout: float) -> None:
         name = f"fanfold/{peers.gather(uuid.uuid4().hex)[0]}"
@@ -44,6 +48,10 @@ class GlooTransport:
         self._waiter = concurrent.futures.ThreadPoolExecutor(1, "fanfold-gloo")
         self._batches: collections.deque[concurrent.futures.Future[None]] = collections.deque()
         self._abandoned: list[Any] = []
+
+    def __del__(self) -> None:
+        # gloo resets its connections as it goes, which drops what the kernel has yet to send.
+        time.sleep(max(self._busy_until - time.monotonic(), 0))
 
     def start(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
         works = []
@@ -65,6 +73,7 @@ class GlooTransport:
         except concurrent.futures.TimeoutError:
             return None
         self._batches.popleft()
+        self._busy_until = time.monotonic() + _LINGER_SECONDS
         return error is None
 
     def has_lost(self, peer: int) -> bool:
