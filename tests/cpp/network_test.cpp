@@ -86,7 +86,12 @@ class LateTransport final : public Transport {
 };
 
 /// Returns the most batches that were on their way at once.
-std::size_t play_across(int domains, int domain_size, const ScenarioSize& size) {
+std::size_t play_across(int domains, int domain_size, ScenarioSize size) {
+#ifdef __SANITIZE_THREAD__
+  // Each rank maps the windows at addresses of its own, so the sanitizer cannot see that the
+  // signals in them order the reads of lent memory.
+  size.lends = false;
+#endif
   const Scenario scenario(domains, size);
   AllGather all_gather(size.ranks);
   Wires wires;

@@ -29,7 +29,8 @@ Scenario::Scenario(unsigned seed, const ScenarioSize& size) : inputs_(size.ranks
     const int known = static_cast<int>(routings_.size());
     const int routing = below(2) == 0 ? known : below(known + 1);
     steps_.push_back({routing, 1 + below(size.most_width), below(4) > 0, below(2) == 0,
-                      below(4) == 0, below(4) == 0, some_ranks(), some_ranks(), some_ranks()});
+                      below(4) == 0, below(4) == 0, some_ranks(), some_ranks(),
+                      size.lends ? some_ranks() : 0});
     if (routing < known) continue;
 
     Routed& routed = routings_.emplace_back(

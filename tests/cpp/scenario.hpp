@@ -14,6 +14,7 @@ struct ScenarioSize {
   int steps;
   int most_tokens;
   int most_width;
+  bool lends = true;
 };
 
 class Scenario {
