@@ -48,7 +48,7 @@ format: .venv/lint-group
 	.venv/bin/ruff format
 
 clean:
-	rm -rf .venv build dist
+	rm -rf .venv build dist compat/build compat/*.egg-info
 
 define ctest
 	.venv/bin/cmake --preset $(1)
