@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 
 import psutil
 import pytest
@@ -359,3 +360,25 @@ def test_the_reference_rounds_once_more_in_each_domain():
     rows = [torch.tensor([[value]]).bfloat16() for value in (1, 2**-8, 2**-8, 0)]
     sums = [reference.combine(rows, layouts, 0, 1, domain_size=size).item() for size in (None, 2)]
     assert sums == [1 + 2**-7, 1]
+
+
+def test_giving_up_does_not_wait_for_a_half_received_message():
+    def task(rank):
+        peers = fanfold._peers.Peers(dist.group.WORLD, torch.device("cpu"))
+        sender = peers.gather(os.getpid())[1]
+        transport = fanfold._gloo.GlooTransport(peers, 20)
+        data = memoryview(bytearray([rank]) * (256 << 20))
+        if rank == 1:
+            transport.start([(0, data)], [])
+            time.sleep(60)
+        transport.start([], [(1, data)])
+        while not data[0]:
+            pass
+        os.kill(sender, signal.SIGSTOP)
+        start = time.monotonic()
+        transport.abort()
+        return data[-1], time.monotonic() - start
+
+    ((last_byte, waited),) = with_the_last_rank_killed(2, task)
+    assert last_byte == 0
+    assert waited < 20

@@ -1,9 +1,9 @@
 """Carries a CPU group's messages between domains."""
 
 import collections
-import concurrent.futures
 import contextlib
 import datetime
+import threading
 import time
 import uuid
 from collections.abc import Sequence
@@ -24,9 +24,25 @@ _LINGER_SECONDS = 0.05
 _MESSAGES, _NEVER_SENT = range(2)
 
 
-def _wait_for_all(works: Sequence[Any]) -> None:
-    for work in works:
-        work.wait()
+class _Batch(threading.Thread):
+    """Waits on a thread, since a wait that gloo cuts short closes every connection.
+
+    It is a daemon, since nothing but gloo's deadline ends the wait for a half-received message.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(name="fanfold-gloo", daemon=True)
+        self.works: list[Any] = []
+        self.has_failed = False
+
+    def run(self) -> None:
+        if self.has_failed:
+            return
+        try:
+            for work in self.works:
+                work.wait()
+        except RuntimeError:
+            self.has_failed = True
 
 
 class GlooTransport:
@@ -44,9 +60,7 @@ class GlooTransport:
             datetime.timedelta(seconds=timeout + _SPARE_SECONDS),
         )
         self._others = [rank for rank in range(peers.num_ranks) if rank != peers.rank]
-        # A wait that gloo cuts short closes every connection, so the waits run on a thread.
-        self._waiter = concurrent.futures.ThreadPoolExecutor(1, "fanfold-gloo")
-        self._batches: collections.deque[concurrent.futures.Future[None]] = collections.deque()
+        self._batches: collections.deque[_Batch] = collections.deque()
         self._abandoned: list[Any] = []
 
     def __del__(self) -> None:
@@ -54,27 +68,27 @@ class GlooTransport:
         time.sleep(max(self._busy_until - time.monotonic(), 0))
 
     def start(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
-        works = []
+        batch = _Batch()
         try:
             for post, messages in ((self._gloo.recv, receives), (self._gloo.send, sends)):
                 for peer, data in messages:
-                    works.append(post([torch.frombuffer(data, dtype=torch.uint8)], peer, _MESSAGES))
-        except RuntimeError as error:
-            self._abandoned += works
-            self._batches.append(concurrent.futures.Future())
-            self._batches[-1].set_exception(error)
-        else:
-            self._batches.append(self._waiter.submit(_wait_for_all, works))
+                    tensor = torch.frombuffer(data, dtype=torch.uint8)
+                    batch.works.append(post([tensor], peer, _MESSAGES))
+        except RuntimeError:
+            batch.has_failed = True
+        batch.start()
+        self._batches.append(batch)
 
     def wait_briefly(self) -> bool | None:
         """Whether the oldest batch has succeeded, or None while it is on its way."""
-        try:
-            error = self._batches[0].exception(_BRIEFLY_SECONDS)
-        except concurrent.futures.TimeoutError:
+        self._batches[0].join(_BRIEFLY_SECONDS)
+        if self._batches[0].is_alive():
             return None
-        self._batches.popleft()
+        batch = self._batches.popleft()
+        if batch.has_failed:
+            self._abandoned += batch.works
         self._busy_until = time.monotonic() + _LINGER_SECONDS
-        return error is None
+        return not batch.has_failed
 
     def has_lost(self, peer: int) -> bool:
         try:
@@ -88,4 +102,5 @@ class GlooTransport:
         if open_ is not None:
             with contextlib.suppress(RuntimeError):
                 self._abandoned[-1].wait(datetime.timedelta(milliseconds=1))
-        self._waiter.shutdown()
+        for batch in self._batches:
+            batch.join(_LINGER_SECONDS)
