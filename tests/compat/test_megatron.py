@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 
 from compat import megatron_layers
-from worlds import in_processes
+from worlds import close_pools, in_processes
 
 pytestmark = pytest.mark.skipif(
     importlib.util.find_spec("megatron") is None, reason="needs megatron-core, and so Python 3.12"
@@ -13,6 +13,13 @@ pytestmark = pytest.mark.skipif(
 
 BF16_ROUNDING = 1e-2
 TO_CAPACITY = {"moe_pad_expert_input_to_capacity": True, "moe_expert_capacity_factor": 1.0}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _leave_no_patched_process():
+    """Importing Megatron-Core changes how PyTorch unpickles tensors."""
+    yield
+    close_pools()
 
 
 def check(device, tokens, expert_tensor_parallel=1, shared=None, backend="hybridep", **flex):
