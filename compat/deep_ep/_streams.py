@@ -21,10 +21,6 @@ def _tensors(value: object) -> Iterator[torch.Tensor]:
         yield from _tensors(value.tensors)
 
 
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
 class CommStream:
     @functools.cached_property
     def stream(self) -> torch.cuda.Stream:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import fanfold
 from deep_ep._groups import TOKEN_BITS, Groups, histogram, require, require_ids, token_of
-from deep_ep._streams import CommStream, is_capturing
+from deep_ep._streams import CommStream
 from deep_ep.low_latency import LowLatencyCalls
 from deep_ep.utils import Config, EventHandle, EventOverlap
 
@@ -185,8 +185,11 @@ class Buffer(LowLatencyCalls):
                 require(
                     topk_idx is not None or not num_worst_tokens, "num_worst_tokens needs topk_idx"
                 )
+                is_captured = (
+                    group.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+                )
                 require(
-                    num_worst_tokens > 0 or not is_capturing(group.device),
+                    num_worst_tokens > 0 or not is_captured,
                     "a dispatch without num_worst_tokens waits for its counts, so a CUDA graph "
                     "cannot capture it",
                 )

@@ -51,16 +51,13 @@ class ElasticBuffer:
         require(
             num_cpu_bytes == 0, "num_cpu_bytes is for the engram calls, which are not supported"
         )
-        self._groups = Groups(
-            group, timeout=max(num_cpu_timeout_secs, num_gpu_timeout_secs)
-        ).connect()
+        timeout = max(num_cpu_timeout_secs, num_gpu_timeout_secs)
+        self._groups = Groups(group, timeout=timeout).connect()
         self._comm = CommStream()
         self._sums_once = not allow_multiple_reduction
         self.group, self.num_bytes = group, num_bytes or fanfold.DEFAULT_WINDOW_BYTES
-        self.num_max_tokens_per_rank, self.num_allocated_qps = (
-            num_max_tokens_per_rank,
-            num_allocated_qps,
-        )
+        self.num_max_tokens_per_rank = num_max_tokens_per_rank
+        self.num_allocated_qps = num_allocated_qps
         self.rank_idx, self.num_ranks = self._groups.rank, self._groups.size
         self.num_scaleup_ranks = size = self._groups.domain_size
         self.num_scaleout_ranks = self.num_ranks // size
@@ -134,11 +131,9 @@ class ElasticBuffer:
     ) -> tuple[Any, ...]:
         """Returns (rows, their indices, their weights, handle, event)."""
         payloads = x if isinstance(x, tuple) else (x,)
-        most, alignment = (
-            num_max_tokens_per_rank or self.num_max_tokens_per_rank,
-            expert_alignment or 1,
-        )
-        syncs, experts = do_cpu_sync is not False, num_experts or 0
+        most = num_max_tokens_per_rank or self.num_max_tokens_per_rank
+        alignment, experts = expert_alignment or 1, num_experts or 0
+        syncs = do_cpu_sync is not False
         with self._groups.checking(x) as group:
             if handle is not None:
                 require(isinstance(handle, EPHandle), "handle is not from ElasticBuffer.dispatch")
@@ -166,33 +161,32 @@ class ElasticBuffer:
             rows = self.num_ranks * most
             if do_expand:
                 rows = most_expanded_rows(rows, ids.shape[1], experts // self.num_ranks, alignment)
-            records = (
-                self._groups.sources(len(ids), group.device),
-                *([ids.long()] if do_expand else []),
-            )
+            records = [self._groups.sources(len(ids), group.device)]
+            if do_expand:
+                records.append(ids.long())
             arrays, plan = group.dispatch(
-                *(
-                    (*sent, *records),
-                    ids,
-                    experts,
-                    alignment if do_expand else 1,
-                    None if syncs else rows,
-                ),
+                (*sent, *records),
+                ids,
+                experts,
+                pad_multiple=alignment if do_expand else 1,
+                capacity=None if syncs else rows,
                 layout="expert" if do_expand else "token",
                 values=values,
                 scale_layout=scale_layout,
             )
             end = len(sent) + len(records)
             made = EPHandle(
-                *(
-                    plan,
-                    arrays[len(sent) : end],
-                    self.rank_idx,
-                    self.num_ranks,
-                    syncs,
-                ),
-                *(ids.clone() if do_handle_copy else ids, do_expand, experts, alignment, most),
-                num_sms or self.get_theoretical_num_sms(experts, ids.shape[1]),
+                plan,
+                tensors=arrays[len(sent) : end],
+                rank=self.rank_idx,
+                num_ranks=self.num_ranks,
+                did_sync=syncs,
+                topk_idx=ids.clone() if do_handle_copy else ids,
+                do_expand=do_expand,
+                num_experts=experts,
+                expert_alignment=alignment,
+                num_max_tokens_per_rank=most,
+                num_sms=num_sms or self.get_theoretical_num_sms(experts, ids.shape[1]),
             )
             if syncs:
                 counts = made.num_unaligned_recv_tokens_per_expert.tolist()
@@ -203,9 +197,9 @@ class ElasticBuffer:
             if previous_event_before_epilogue is not None:
                 previous_event_before_epilogue.current_stream_wait()
             if handle is not None:
-                arrays, used = (
-                    group.dispatch(sent, handle.plan, values=values, scale_layout=scale_layout)[0],
-                    handle,
+                used = handle
+                arrays, _ = group.dispatch(
+                    sent, used.plan, values=values, scale_layout=scale_layout
                 )
             else:
                 assert topk_idx is not None

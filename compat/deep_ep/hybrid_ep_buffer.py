@@ -231,7 +231,11 @@ class HybridEPBuffer:
         else:
             assert routing_map is not None
             arrays, plan = group.dispatch(
-                *(payloads, routing_map, experts, pad_multiple or 1, count),
+                payloads,
+                routing_map,
+                experts,
+                pad_multiple or 1,
+                count,
                 on_overflow="drop" if non_blocking else "raise",
                 values=probs,
             )

@@ -79,4 +79,4 @@ class Config:
 
 
 def check_nvlink_connections(group: object) -> None:
-    """Has nothing to check: making a buffer fails if its ranks cannot reach each other."""
+    """Has nothing to check: ranks that cannot share memory are joined by NCCL."""

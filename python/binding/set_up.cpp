@@ -95,18 +95,20 @@ void bind_set_up(nb::module_& module) {
   nb::class_<GroupOptions>(module, "Options")
       .def("__init__",
            [](GroupOptions* self, std::optional<int> gpu, std::optional<int> sms, double timeout,
-              std::int64_t window_bytes, bool bulk_copies, std::optional<int> domain_size,
-              Address mask, Address waited_ns, Address rows_per_expert) {
-             new (self) GroupOptions{gpu,
-                                     sms,
-                                     std::chrono::duration<double>(timeout),
-                                     window_bytes,
-                                     bulk_copies,
-                                     pointer<std::int32_t>(mask),
-                                     pointer<std::int64_t>(waited_ns),
-                                     pointer<std::int64_t>(rows_per_expert),
-                                     python_was_interrupted,
-                                     domain_size};
+              std::int64_t window_bytes, bool bulk_copies, std::optional<int> domain_size) {
+             new (self) GroupOptions{.gpu = gpu,
+                                     .sms = sms,
+                                     .timeout = std::chrono::duration<double>(timeout),
+                                     .window_bytes = window_bytes,
+                                     .bulk_copies = bulk_copies,
+                                     .interrupted = python_was_interrupted,
+                                     .domain_size = domain_size};
+           })
+      .def("set_counters",
+           [](GroupOptions& self, Address mask, Address waited_ns, Address rows_per_expert) {
+             self.mask = pointer<std::int32_t>(mask);
+             self.waited_ns = pointer<std::int64_t>(waited_ns);
+             self.rows_per_expert = pointer<std::int64_t>(rows_per_expert);
            });
   module.def("check_options", &Group::check_options);
 

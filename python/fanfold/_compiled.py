@@ -61,10 +61,8 @@ def fan_out_op(
     scale_layout: int,
     global_scale: Tensor | None,
 ) -> list[Tensor]:
-    plan, narrowing = (
-        _plan_of(fields, storage, table),
-        Narrowing(quantise, scale_layout, global_scale),
-    )
+    plan = _plan_of(fields, storage, table)
+    narrowing = Narrowing(quantise, scale_layout, global_scale)
     outputs = ENDPOINTS[fields[0]].fan_out(plan, arrays, values, narrowing)
     return _gradients.with_stand_in(plan, arrays[0], outputs) if quantise else outputs
 

@@ -29,11 +29,9 @@ class Options:
         window_bytes: int,
         bulk: bool,
         domain_size: int | None,
-        mask: int,
-        waited_ns: int,
-        rows_per_expert: int,
         /,
     ) -> None: ...
+    def set_counters(self, mask: int, waited_ns: int, rows_per_expert: int, /) -> None: ...
 
 class Bootstrap:
     def __init__(self, rank: int, num_ranks: int, all_gather: _AllGather, /) -> None: ...

@@ -29,11 +29,8 @@ def plan_spec(
     table, slots, fingerprint = None, 0, 0
     if placement is not None:
         _check_placement(placement, num_experts, num_ranks, routing.device)
-        table, fingerprint, num_experts = (
-            placement._table,
-            placement._fingerprint,
-            placement.num_experts,
-        )
+        table, fingerprint = placement._table, placement._fingerprint
+        num_experts = placement.num_experts
         slots = num_ranks * len(placement.slots[0])
     if num_experts is None and routing.dtype != torch.bool:
         raise TypeError("dispatch needs num_experts along with expert ids")

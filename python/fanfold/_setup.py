@@ -1,6 +1,5 @@
 """Making the core's groups, in one process or across several."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,8 +7,6 @@ import torch
 from fanfold import _arguments, _core
 from fanfold._gloo import GlooTransport
 from fanfold._peers import Peers
-
-_ON_TIMEOUT = ("raise", "mask")
 
 
 class Settings(NamedTuple):
@@ -50,26 +47,26 @@ def _checked(num_ranks: int, device: torch.device, settings: Settings) -> Settin
         raise TypeError(
             f"timeout must be a number of seconds, not {type(settings.timeout).__name__}"
         )
-    checked = Settings(
-        _optional("sms", settings.sms),
-        float(settings.timeout),
-        _arguments.integer("window_bytes", settings.window_bytes),
-        _ON_TIMEOUT[_arguments.option("on_timeout", settings.on_timeout, _ON_TIMEOUT)],
-        bool(settings.bulk_copies),
-        _optional("domain_size", settings.domain_size),
+    _arguments.option("on_timeout", settings.on_timeout, ("raise", "mask"))
+    checked = settings._replace(
+        sms=_optional("sms", settings.sms),
+        timeout=float(settings.timeout),
+        window_bytes=_arguments.integer("window_bytes", settings.window_bytes),
+        bulk_copies=bool(settings.bulk_copies),
+        domain_size=_optional("domain_size", settings.domain_size),
     )
-    _core.check_options(num_ranks, _options(device, checked, (None,) * 3))
+    _core.check_options(num_ranks, _options(device, checked))
     return checked
 
 
 def _options(
-    device: torch.device, settings: Settings, counters: Sequence[torch.Tensor | None]
+    device: torch.device, settings: Settings, counters: Counters | None = None
 ) -> _core.Options:
     sms, timeout, window_bytes, _, bulk_copies, domain_size = settings
-    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in counters]
-    return _core.Options(
-        device.index, sms, timeout, window_bytes, bulk_copies, domain_size, *addresses
-    )
+    options = _core.Options(device.index, sms, timeout, window_bytes, bulk_copies, domain_size)
+    if counters is not None:
+        options.set_counters(*(0 if tensor is None else tensor.data_ptr() for tensor in counters))
+    return options
 
 
 def _counters(num_ranks: int, num_local: int, device: torch.device, settings: Settings) -> Counters:
@@ -97,7 +94,6 @@ def connect(peers: Peers, given: Settings) -> tuple[_core.Group, Counters]:
         settings = settings._replace(domain_size=found)
     counters = peers.attempt(lambda: _counters(peers.num_ranks, 1, device, settings))
     options = _options(device, settings, counters)
-    _core.check_options(peers.num_ranks, options)
     needs_gloo = device.type == "cpu" and settings.domain_size < peers.num_ranks
     transport = GlooTransport(peers, settings.timeout) if needs_gloo else None
     return _core.connect(peers.bootstrap(), options, transport, counters), counters.of(0)

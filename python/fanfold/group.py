@@ -94,14 +94,9 @@ class Group:
         settings = _setup.Settings(sms, timeout, window_bytes, on_timeout, bulk_copies)
         groups, family = [], list[object]()
         for core, counters in _setup.local(ranks, chosen, settings):
+            peers = LocalPeers(core.rank, core.num_ranks, chosen)
             groups.append(cls.__new__(cls))
-            groups[-1]._attach(
-                core,
-                counters,
-                LocalPeers(core.rank, core.num_ranks, chosen),
-                window_bytes,
-                family,
-            )
+            groups[-1]._attach(core, counters, peers, window_bytes, family)
         return groups
 
     def _attach(

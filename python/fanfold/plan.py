@@ -105,11 +105,9 @@ class Plan:
     @property
     def _num_segments(self) -> int:
         spec = self._spec
-        return (
-            1
-            if spec.layout == BY_TOKEN
-            else (spec.num_slots or spec.num_experts) // self._num_ranks
-        )
+        if spec.layout == BY_TOKEN:
+            return 1
+        return (spec.num_slots or spec.num_experts) // self._num_ranks
 
     def _field(self, index: int, name: str, dtype: torch.dtype, count: int) -> torch.Tensor:
         if self._counts is not None:

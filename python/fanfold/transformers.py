@@ -61,10 +61,8 @@ def shard_experts(model: Any, group: Group) -> None:
                 raise ValueError(f"experts with {name}={getattr(module, name)} are not supported")
     for module in modules:
         shard = Shard(group, len(module.gate_up_proj))
-        module.gate_up_proj, module.down_proj = (
-            shard.take(module.gate_up_proj),
-            shard.take(module.down_proj),
-        )
+        module.gate_up_proj = shard.take(module.gate_up_proj)
+        module.down_proj = shard.take(module.down_proj)
         module.fanfold_shard = shard
     model.set_experts_implementation(_NAME)
     model.generate = functools.partial(_generate, model)

@@ -26,8 +26,7 @@ Pipeline::Pipeline(Station& station, const protocol::Launch& launch, const proto
 
 void Pipeline::run() {
   const auto count = static_cast<int>(std::ssize(loads_.sent) / station_.topology.num_domains());
-  // The link finishes batches in the order of their starts: letters n, replies n - 1, letters n
-  // + 1.
+  // Batches finish in the order of their starts: letters n, replies n - 1, letters n + 1.
   send(0);
   for (int index = 0; index < count; ++index) {
     if (index + 1 < count) send(index + 1);

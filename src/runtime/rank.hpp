@@ -1,5 +1,4 @@
-// One rank's end of a group: it admits calls, runs their launches in order, and throws their
-// faults.
+// One rank's end of a group: admits calls, runs their launches in order and throws their faults.
 #pragma once
 
 #include <memory>

@@ -4,7 +4,7 @@ import torch
 
 import deep_ep
 import reference
-from compat.test_buffer import full_dispatch
+from compat.buffers import full_dispatch
 from reference import assert_same_bits
 
 
@@ -109,7 +109,12 @@ class Elastic(Interface):
 
     def dispatch(self, x, ids, experts, most=None, waits=True):
         rows, _, _, handle, _ = self.buffer.dispatch(
-            *(x, ids, None, None, experts, most), do_expand=True, do_cpu_sync=waits
+            x,
+            ids,
+            num_experts=experts,
+            num_max_tokens_per_rank=most,
+            do_expand=True,
+            do_cpu_sync=waits,
         )
         return rows, handle
 

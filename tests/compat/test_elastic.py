@@ -9,7 +9,7 @@ import torch.distributed as dist
 import deep_ep
 import reference
 from cases import copy_all, random_rows
-from compat.test_buffer import local_topk, mine, topk_case
+from compat.buffers import local_topk, mine, topk_case
 from deep_ep import ElasticBuffer
 from reference import assert_same_bits
 from worlds import in_processes
@@ -71,7 +71,12 @@ def test_every_mode(few, expands, syncs, alignment, asynchronous, biases):
         stats = torch.ones(3, dtype=torch.int32, device=x.device)
         flags = {"async_with_compute_stream": asynchronous, "allocate_on_comm_stream": asynchronous}
         (rows, row_scales), row_ids, row_weights, handle, event = buffer.dispatch(
-            *((x, x_scales), ids, weights, stats, 9, None, alignment),
+            (x, x_scales),
+            ids,
+            weights,
+            stats,
+            num_experts=9,
+            expert_alignment=alignment,
             previous_event=buffer.capture() if asynchronous else None,
             do_handle_copy=asynchronous,
             do_cpu_sync=syncs,

@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 import fanfold
 from cases import Case, copy_all
+from compat.buffers import mine
 from compat.interfaces import INTERFACES, Elastic, Hybrid, LowLatency, Normal
-from compat.test_buffer import mine
 from deep_ep._groups import DOMAIN_SIZE_VARIABLE
 from reference import assert_same_bits
 from test_errors import assert_raised

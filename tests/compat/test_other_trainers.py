@@ -42,7 +42,12 @@ def test_torchtitan(capacity_factor):
 
         hybridep.get_buffer(dist.group.WORLD, x.shape[1], len(x), 4)
         rows, _, scores, state = hybridep.dispatch_tokens(
-            *(x, ids, weights, 4, 8, dist.group.WORLD),
+            x,
+            ids,
+            weights,
+            4,
+            8,
+            dist.group.WORLD,
             remat_region_name="dispatch",
             recompute=False,
             non_blocking_expert_capacity_factor=capacity_factor,

@@ -61,11 +61,8 @@ class _Burst:
     def count_wrong(self, group: fanfold.Group) -> int:
         rank = group.rank
         shared, own = random.Random(self.seed), random.Random(f"{self.seed} {rank}")
-        ids, weights, xs = (
-            self._ids[rank],
-            self._weights[rank].float(),
-            self._values(self._codes[rank]),
-        )
+        ids, weights = self._ids[rank], self._weights[rank].float()
+        xs = self._values(self._codes[rank])
         all_rows, ys, plan = [], [], None
         for x in xs:
             _maybe_delay(own, group.device)

@@ -136,7 +136,13 @@ class _Run:
             in_graph=not self._options.eager,
         )
         return report.Figure(
-            *(shape.name, call, shape.ranks, shape.tokens, shape.hidden, shape.experts, shape.topk),
+            shape.name,
+            call,
+            shape.ranks,
+            shape.tokens,
+            shape.hidden,
+            shape.experts,
+            shape.topk,
             sms=sms,
             microseconds=microseconds,
             gbps=num_bytes / microseconds / 1e3 if moves_rows else None,

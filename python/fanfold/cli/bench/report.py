@@ -24,19 +24,39 @@ class Figure:
     pytorch_microseconds: float | None
 
 
-_COLUMNS = "{:<10}{:<12}{:>6}{:>7}{:>5}{:>11}{:>9}{:>8}{:>10}{:>9}{:>12}{:>9}"
-HEADING = _COLUMNS.format(
-    *("shape", "call", "ranks", "tokens", "SMs", "µs", "GB/s", "SM·ms"),
-    *("floor µs", "of floor", "PyTorch µs", "speed-up"),
-)
+_WIDTHS = {
+    "shape": "<10",
+    "call": "<12",
+    "ranks": ">6",
+    "tokens": ">7",
+    "SMs": ">5",
+    "µs": ">11",
+    "GB/s": ">9",
+    "SM·ms": ">8",
+    "floor µs": ">10",
+    "of floor": ">9",
+    "PyTorch µs": ">12",
+    "speed-up": ">9",
+}
+
+
+def _row(*cells: object) -> str:
+    return "".join(map(format, cells, _WIDTHS.values()))
+
+
+HEADING = _row(*_WIDTHS)
 
 
 def line(figure: Figure) -> str:
     def show(value: float | None, form: str, divisor: float = 1) -> str:
         return "-" if value is None else form.format(value / divisor)
 
-    return _COLUMNS.format(
-        *(figure.shape, figure.call, figure.ranks, figure.tokens, figure.sms),
+    return _row(
+        figure.shape,
+        figure.call,
+        figure.ranks,
+        figure.tokens,
+        figure.sms,
         show(figure.microseconds, "{:.1f}"),
         show(figure.gbps, "{:.1f}"),
         show(figure.sm_ms, "{:.2f}"),
