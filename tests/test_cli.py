@@ -70,6 +70,14 @@ def test_commands_on_two_nodes(device, arguments, verdict):
     assert verdict not in second
 
 
+@pytest.mark.gpu
+def test_one_hardware_queue_is_enough():
+    """Megatron-Core asks for that setting for sequence parallelism."""
+    arguments = "-m", "fanfold", "selftest", "--round-trips", "100", "--domain-size", "2"
+    first, _ = torchrun_on_nodes(2, 2, *arguments, CUDA_DEVICE_MAX_CONNECTIONS="1")
+    assert "selftest passed" in first
+
+
 IDS = np.array([[0, 1], [2, -1], [3, 3]])
 
 

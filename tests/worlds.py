@@ -20,11 +20,13 @@ from torch.utils._pytree import tree_map_only
 import fanfold
 
 TIMEOUT = float(os.environ.get("FANFOLD_TEST_TIMEOUT", 20))
-ON_LOOPBACK = {
+_RANK_ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "NCCL_NET": "Socket",
     "NCCL_IB_DISABLE": "1",
+    # CUDA's default, which users have. Only ranks that share a process need more.
+    "CUDA_DEVICE_MAX_CONNECTIONS": "8",
 }
 
 
@@ -78,7 +80,7 @@ class Threads(World):
 
 def _serve(rank, ranks, store, connection):
     # NCCL takes several ranks on one GPU if each claims to be on a host of its own.
-    os.environ.update(ON_LOOPBACK, NCCL_HOSTID=f"rank-{rank}")
+    os.environ.update(_RANK_ENVIRONMENT, NCCL_HOSTID=f"rank-{rank}")
     torch.set_num_threads(1)
     if torch.cuda.is_available():
         torch.cuda.set_device(rank % torch.cuda.device_count())
@@ -174,10 +176,10 @@ def python(*arguments, **options):
 def torchrun(processes, *arguments):
     on_loopback = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
     launcher = "-m", "torch.distributed.run", f"--nproc-per-node={processes}", *on_loopback
-    return python(*launcher, *arguments, env=os.environ | ON_LOOPBACK)
+    return python(*launcher, *arguments, env=os.environ | _RANK_ENVIRONMENT)
 
 
-def torchrun_on_nodes(nodes, processes, *arguments):
+def torchrun_on_nodes(nodes, processes, *arguments, **variables):
     """What each of several launchers prints. They stand for nodes, and meet on the loopback."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -187,7 +189,7 @@ def torchrun_on_nodes(nodes, processes, *arguments):
         place = "--master-addr=127.0.0.1", f"--master-port={port}"
         launcher = "-m", "torch.distributed.run", *sizes, *place
         host = {"NCCL_HOSTID": f"node-{node}"} if processes == 1 else {}
-        return python(*launcher, *arguments, env=os.environ | ON_LOOPBACK | host)
+        return python(*launcher, *arguments, env=os.environ | _RANK_ENVIRONMENT | host | variables)
 
     with concurrent.futures.ThreadPoolExecutor(nodes) as pool:
         return list(pool.map(launch, range(nodes)))
@@ -247,10 +249,8 @@ class Domains(World):
     def run(self, ranks, body, **options):
         """NCCL takes seconds to connect, so tests share groups too."""
         assert ranks == (self._ranks or ranks)
-        device, options = (
-            self.device,
-            {"timeout": TIMEOUT, "domain_size": self.domain_size, **options},
-        )
+        device = self.device
+        options = {"timeout": TIMEOUT, "domain_size": self.domain_size, **options}
         return in_processes(
             ranks, lambda rank: _in_kept_group(device, _options_for(rank, options), body)
         )
