@@ -296,3 +296,14 @@ def test_set_up_that_fails_on_one_rank_fails_on_all(name, values, kinds):
         return True
 
     assert in_processes(2, task) == [True, True]
+
+
+def test_a_process_outside_the_process_group():
+    def task(rank):
+        first_alone = torch.distributed.new_group([0])
+        try:
+            return fanfold.Group(first_alone, "cpu").num_ranks
+        except ValueError as error:
+            return str(error)
+
+    assert in_processes(2, task) == [1, "this process is not a member of process_group"]

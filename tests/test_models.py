@@ -72,6 +72,14 @@ def test_experts_compile_with_a_capacity(device):
     assert_near(*gradients, 1e-2)
 
 
+def test_experts_take_a_single_token_and_refuse_another_hidden_size():
+    layer = fanfold.nn.Experts(fanfold.Group.local(1, "cpu")[0], 2, 16, 8)
+    x, ids, weights = torch.randn(16), torch.tensor([1, 0]), torch.rand(2)
+    with pytest.raises(ValueError, match="hidden size 8, but the experts take 16"):
+        layer(x[:8], ids, weights)
+    assert torch.equal(layer(x, ids, weights), layer(x[None], ids[None], weights[None])[0])
+
+
 def test_ranks_with_one_seed_start_with_different_experts():
     weights = []
     for group in fanfold.Group.local(2, "cpu"):

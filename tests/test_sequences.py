@@ -4,6 +4,7 @@ import gc
 import time
 import weakref
 
+import numpy as np
 import pytest
 import torch
 
@@ -158,6 +159,18 @@ def test_strides_and_alignment_do_not_matter(few, untidy):
 def test_any_integer_type_of_ids(few, dtype):
     ids = Case((6, 9), routing_kind="distinct").routings
     Case((6, 9), routings=[routing.to(dtype) for routing in ids]).verify(few)
+
+
+def test_numpy_scalars_serve_as_options():
+    def rows_with(integer, real):
+        (group,) = fanfold.Group.local(integer(1), "cpu", integer(2), real(5))
+        x, ids = random_rows(3, 32, torch.bfloat16, 0), torch.tensor([[0], [1], [0]])
+        rows, _ = group.dispatch(
+            x, ids, integer(2), integer(4), integer(8), quantise="nvfp4", global_scale=real(3)
+        )
+        return rows.dequantise()
+
+    assert torch.equal(rows_with(np.int16, np.float32), rows_with(int, float))
 
 
 def test_a_registered_tensor_may_be_overwritten_as_soon_as_its_call_is_done(world):

@@ -48,6 +48,8 @@ class Peers:
                 )
             process_group = dist.group.WORLD
         if not isinstance(process_group, dist.ProcessGroup):
+            if process_group == dist.GroupMember.NON_GROUP_MEMBER:
+                raise ValueError("this process is not a member of process_group")
             raise TypeError(f"process_group must be a ProcessGroup, not {process_group!r}")
         self.process_group = process_group
         self.device = device

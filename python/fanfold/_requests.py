@@ -1,6 +1,7 @@
 """Checks the options of dispatch and combine, which must fit each other as well as their types."""
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -102,7 +103,8 @@ def narrowing(
         )
     if (quantise == "nvfp4") != (global_scale is not None):
         raise ValueError('"nvfp4" needs a global_scale, and no other format takes one')
-    if isinstance(global_scale, int | float):
+    if isinstance(global_scale, Real):
+        global_scale = float(global_scale)
         if not 0 < global_scale < torch.inf:
             raise ValueError(f"global_scale is {global_scale}; it must be positive and finite")
         global_scale = first.new_full((), global_scale, dtype=torch.float32)

@@ -1,5 +1,6 @@
 """Making the core's groups, in one process or across several."""
 
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -43,7 +44,7 @@ def _optional(name: str, value: Any) -> int | None:
 
 def _checked(num_ranks: int, device: torch.device, settings: Settings) -> Settings:
     """The same settings, in the types that the core takes."""
-    if not isinstance(settings.timeout, int | float):
+    if not isinstance(settings.timeout, Real):
         raise TypeError(
             f"timeout must be a number of seconds, not {type(settings.timeout).__name__}"
         )

@@ -58,7 +58,12 @@ class Shard:
         capacity: int | None = None,
     ) -> Tensor:
         """`tokens` is x, the ids and the weights, with any leading dimensions."""
-        x, ids, weights = (array.flatten(0, -2) for array in tokens)
+        x, ids, weights = (torch.atleast_2d(array).flatten(0, -2) for array in tokens)
+        if x.shape[1] != gate_up_proj.shape[2]:
+            self.group.reject()
+            raise ValueError(
+                f"x has hidden size {x.shape[1]}, but the experts take {gate_up_proj.shape[2]}"
+            )
         dtype = gate_up_proj.dtype
         if torch.is_autocast_enabled(x.device.type):
             dtype = torch.get_autocast_dtype(x.device.type)
