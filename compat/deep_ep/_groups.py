@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import fanfold
+from deep_ep._streams import CommStream
 
 TOKEN_BITS = 32
 DOMAIN_SIZE_VARIABLE = "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN"
@@ -18,8 +19,13 @@ _READY_SOURCES = 1 << 15
 class Groups:
     """A buffer is not told its device, so it has a group for each kind that its tensors are on."""
 
-    def __init__(self, ranks: dist.ProcessGroup | fanfold.Group, **options: Any) -> None:
-        self._ranks, self._options = ranks, options
+    def __init__(
+        self,
+        ranks: dist.ProcessGroup | fanfold.Group,
+        comm: CommStream | None = None,
+        **options: Any,
+    ) -> None:
+        self._ranks, self._comm, self._options = ranks, comm, options
         self._groups: dict[str, fanfold.Group] = {}
         self._sources: dict[str, torch.Tensor] = {}
         if isinstance(ranks, fanfold.Group):
@@ -73,6 +79,8 @@ class Groups:
             require(isinstance(tensor, torch.Tensor), f"expected a tensor, not {type(tensor)}")
             yield group
         except Exception:
+            if self._comm is not None:
+                self._comm.rejoin()
             group.reject()
             raise
 

@@ -1,6 +1,5 @@
 """A buffer's own stream, on which its asynchronous calls run."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,9 +21,24 @@ def _tensors(value: object) -> Iterator[torch.Tensor]:
 
 
 class CommStream:
-    @functools.cached_property
+    def __init__(self) -> None:
+        self._stream: torch.cuda.Stream | None = None
+
+    @property
     def stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(priority=-1)
+        if self._stream is None:
+            self._stream = torch.cuda.Stream(priority=-1)
+        return self._stream
+
+    def rejoin(self) -> None:
+        """For a failed call. It gives no event, and a capture must not end with a loose stream."""
+        if self._stream is None:
+            return
+        with torch.cuda.stream(self._stream):
+            is_captured = torch.cuda.is_current_stream_capturing()
+        # A capture cannot wait for work outside it.
+        if is_captured == torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream().wait_stream(self._stream)
 
     @torch.no_grad()
     def run(
@@ -38,22 +52,24 @@ class CommStream:
         """The call's results, and then its event."""
         if isinstance(previous, EventOverlap):
             previous = previous.event
-        if not asynchronous or device.type != "cuda":
+        try:
+            if asynchronous and device.type == "cuda":
+                return self._run_beside(call, inputs, previous or EventHandle())
             # The caller waits for the call anyway, so it may as well run on the caller's stream.
             if previous is not None:
                 previous.current_stream_wait()
             return *call(), EventOverlap(EventHandle() if asynchronous else None)
+        except Exception:
+            self.rejoin()
+            raise
 
+    def _run_beside(
+        self, call: Callable[[], tuple[Any, ...]], inputs: Sequence[object], previous: EventHandle
+    ) -> tuple[Any, ...]:
         caller = torch.cuda.current_stream()
-        previous = previous or EventHandle()
         with torch.cuda.stream(self.stream):
             previous.current_stream_wait()
-            try:
-                results = call()
-            except Exception:
-                # The caller gets no event, and a capture must not be left with a loose stream.
-                caller.wait_stream(self.stream)
-                raise
+            results = call()
             event = EventHandle()
         for tensor in _tensors(inputs):
             tensor.record_stream(self.stream)

@@ -68,14 +68,19 @@ class Buffer(LowLatencyCalls):
         self._comm, self._scratch = CommStream(), dict[bool, Tensor]()
 
         window = max(fanfold.DEFAULT_WINDOW_BYTES, num_rdma_bytes if low_latency_mode else 0)
-        self._groups = groups = Groups(group, sms=Buffer.num_sms, window_bytes=window)
+        self._groups = groups = Groups(group, self._comm, sms=Buffer.num_sms, window_bytes=window)
         self.rank, self.group_size = groups.rank, groups.size
         if low_latency_mode and enable_shrink:
             # Only small batches can go on without a rank, and each rank needs its own share of the
             # inbox. Normal calls keep their own group.
             window = max(window, num_rdma_bytes * groups.size)
             groups = Groups(
-                group, sms=Buffer.num_sms, window_bytes=window, on_timeout="mask", timeout=100
+                group,
+                self._comm,
+                sms=Buffer.num_sms,
+                window_bytes=window,
+                on_timeout="mask",
+                timeout=100,
             )
         super().__init__(groups.connect(), self._comm, window)
 

@@ -52,8 +52,8 @@ class ElasticBuffer:
             num_cpu_bytes == 0, "num_cpu_bytes is for the engram calls, which are not supported"
         )
         timeout = max(num_cpu_timeout_secs, num_gpu_timeout_secs)
-        self._groups = Groups(group, timeout=timeout).connect()
         self._comm = CommStream()
+        self._groups = Groups(group, self._comm, timeout=timeout).connect()
         self._sums_once = not allow_multiple_reduction
         self.group, self.num_bytes = group, num_bytes or fanfold.DEFAULT_WINDOW_BYTES
         self.num_max_tokens_per_rank = num_max_tokens_per_rank

@@ -329,3 +329,24 @@ def test_a_graph_replays_decode_with_hooks_and_worst_case_rows():
         return True
 
     assert in_processes(2, task) == [True, True]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("forks", [False, True], ids=["stream unused", "stream loose"])
+@pytest.mark.parametrize("asynchronous", [False, True])
+@pytest.mark.parametrize("wrong", ["handle", "rows"])
+def test_a_refusal_ends_a_capture_with_its_own_error(wrong, asynchronous, forks):
+    buffer = Buffer(fanfold.Group.local(1, "cuda")[0])
+    x, ids = torch.ones(3, 8, device="cuda"), torch.tensor([[0, 1]] * 3, device="cuda")
+    rows, *_, handle = full_dispatch(buffer, x, ids, ids.float(), 2, asynchronous=True)
+    arguments = (rows, None) if wrong == "handle" else (rows[:1], handle)
+
+    def capture():
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            if forks:
+                buffer.get_dispatch_layout(ids, 2, async_finish=True)
+            buffer.combine(*arguments, async_finish=asynchronous)
+
+    with pytest.raises(ValueError, match=wrong):
+        capture()
+    assert torch.equal(buffer.combine(rows, handle)[0], x)
