@@ -49,6 +49,11 @@ def test_any_round_trip_is_exact(world):
         # The smallest ring has no room for the lists of a token with hundreds of experts.
         wide_map = case.routing_kind == "map" and case.num_experts > 200
         extra = max(ring_bytes, 1 << 20) if wide_map else ring_bytes - (64 << 10)
+        # Across domains this sum has a row for each expert. A small window then takes thousands of
+        # messages, and processes that take turns on one GPU need minutes for them.
+        is_crossing = world.device == "cuda" and world.domain_size is not None
+        if is_crossing and case.routing_kind == "map" and case.invariant and case.capacity:
+            extra = 256 << 20
         case.verify(world, window_bytes=fanfold.MIN_WINDOW_BYTES + extra, sms=sms)
 
     check()
