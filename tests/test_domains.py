@@ -236,6 +236,31 @@ def test_survivors_of_a_killed_rank_form_a_smaller_group(device, when):
     after.check(with_the_last_rank_killed(4, task))
 
 
+@pytest.mark.parametrize(("ranks", "suspects"), [(2, "rank 1"), (3, "one of ranks 1, 2")])
+def test_a_link_that_breaks_with_no_message_missing_leaves_the_neighbours_as_suspects(
+    ranks, suspects
+):
+    class BreaksAfterDelivering(fanfold._gloo.GlooTransport):
+        def wait_briefly(self):
+            return None if super().wait_briefly() is None else False
+
+        def has_lost(self, _peer):
+            return False
+
+        def abort(self):
+            dist.barrier()
+
+    def task(_rank):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(fanfold._setup, "GlooTransport", BreaksAfterDelivering)
+            with fanfold.Group(None, "cpu", domain_size=1) as group:
+                return outcome_of(lambda _: dispatch(group, num_experts=6))(group)
+
+    assert_raised(
+        in_processes(ranks, task)[0], fanfold.PeerTimeout, f"^{suspects} cannot be reached"
+    )
+
+
 def test_ctrl_c_ends_a_call_that_waits_for_another_domain(device):
     def task(rank):
         group = fanfold.Group(None, device, timeout=TIMEOUT, domain_size=1)

@@ -3,8 +3,10 @@
 #include <array>
 #include <bit>
 #include <string>
+#include <vector>
 
 #include "fanfold/errors.hpp"
+#include "net/link.hpp"
 #include "protocol/call.hpp"
 #include "runtime/text.hpp"
 
@@ -105,12 +107,19 @@ std::string describe_timeout(const Fault& fault, const Reporter& reporter) {
                 reporter.is_local ? "; local ranks need a thread each, as fanfold.run gives" : "");
 }
 
+/// The network does not always say which connection broke, but it was one to a neighbour.
+std::vector<int> suspects_of(const Fault& fault, const Reporter& reporter) {
+  if (fault.peer != protocol::kUnknownRank) return {fault.peer};
+  if (!reporter.missing.empty()) return {reporter.missing.begin(), reporter.missing.end()};
+  return net::neighbours_of(
+      {fault.finder, reporter.topology.num_ranks, reporter.topology.domain_size});
+}
+
 std::string describe_unreachable(const Fault& fault, const Reporter& reporter) {
-  std::string suspects;
-  for (const int peer : reporter.missing)
-    suspects += concat(suspects.empty() ? "one of ranks " : ", ", peer);
-  if (fault.peer != protocol::kUnknownRank) suspects = concat("rank ", fault.peer);
-  return concat(suspects.empty() ? "some rank" : suspects,
+  const std::vector<int> suspects = suspects_of(fault, reporter);
+  std::string ranks;
+  for (const int peer : suspects) ranks += concat(ranks.empty() ? "" : ", ", peer);
+  return concat(suspects.size() == 1 ? "rank " : "one of ranks ", ranks,
                 " cannot be reached over the network from rank ", fault.finder,
                 " (the timeout on rank ", reporter.topology.rank, " is ", reporter.timeout_seconds,
                 " s); the link is down, or that rank or one that it waited for has stopped, makes "
