@@ -364,6 +364,28 @@ def test_a_failed_replay_leaves_nan_and_is_reported(fault):
 
 
 @pytest.mark.gpu
+def test_a_new_group_captures_at_once_after_a_replay_has_timed_out():
+    case = Case((8, 8), 256, capacity=40, weighted=True, domain_size=1)
+
+    def replay(group, takes_part=True):
+        trip = Replayable(group, case).capture()
+        if takes_part:
+            trip.graph.replay()
+        results = to_host(trip.results)
+        dist.barrier()
+        return results
+
+    def task(rank):
+        with fanfold.Group(timeout=3, domain_size=1) as group:
+            outcome = outcome_of(lambda _: replay(group, rank == 0))(group)
+        assert isinstance(outcome, fanfold.PeerTimeout) == (rank == 0)
+        with fanfold.Group(timeout=TIMEOUT, domain_size=1) as group:
+            return replay(group)
+
+    case.check(in_processes(2, task))
+
+
+@pytest.mark.gpu
 def test_a_call_with_a_capacity_does_not_wait_for_its_stream():
     case = Case((8, 8), 256, capacity=40, weighted=True, domain_size=1)
 

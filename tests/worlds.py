@@ -42,7 +42,8 @@ def outcome_of(body):
             result = body(group)
             group.check()
         except (fanfold.Error, TypeError, ValueError) as error:
-            return error
+            # Its frames would keep a test's CUDA graphs alive after their group has closed.
+            return error.with_traceback(None)
         return result
 
     return catching

@@ -1,6 +1,5 @@
 #include "net/communicator.hpp"
 
-#include <future>
 #include <thread>
 
 #include "cuda/library.hpp"
@@ -65,6 +64,11 @@ Communicator::Communicator(const Bootstrap& bootstrap, ncclComm* parent) {
   handle_ = made;
 }
 
+Communicator::~Communicator() {
+  begin_to_end(false);
+  if (ended_.valid()) std::ignore = ended_.wait_for(4 * kGrace);
+}
+
 bool Communicator::queue(std::span<const Message> sends, std::span<const Message> receives,
                          Stream stream) {
   const std::scoped_lock lock(in_use_);
@@ -94,19 +98,23 @@ bool Communicator::has_failed() {
          result != Nccl::kSuccess;
 }
 
-void Communicator::end(bool aborts) {
+void Communicator::abort() {
+  if (begin_to_end(true)) std::ignore = ended_.wait_for(kGrace);
+}
+
+bool Communicator::begin_to_end(bool aborts) {
   // `queue` can block behind a kernel that waits for a dead peer, and then only this releases it.
   const std::unique_lock lock(in_use_, kGrace);
   ncclComm* handle = handle_.exchange(nullptr);
-  if (handle == nullptr) return;
+  if (handle == nullptr) return false;
   // Neither call returns while a graph that captured the communicator is alive.
   std::packaged_task<void()> ending([=] {
     const gpu::RelaxedCapture relaxed;
     (aborts ? nccl().abort : nccl().destroy)(handle);
   });
-  const std::future<void> ended = ending.get_future();
+  ended_ = ending.get_future();
   std::thread(std::move(ending)).detach();
-  std::ignore = ended.wait_for(aborts ? kGrace : 4 * kGrace);
+  return true;
 }
 
 }  // namespace fanfold::net

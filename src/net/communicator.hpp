@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <future>
 #include <mutex>
 
 #include "fanfold/bootstrap.hpp"
@@ -15,8 +16,9 @@ class Communicator {
   Communicator(const Bootstrap& bootstrap, ncclComm* parent);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
-  /// Lets messages that are on their way finish.
-  ~Communicator() { end(false); }
+  /// Lets messages that are on their way finish. NCCL frees its memory on threads of its own, which
+  /// would spoil a later capture, so this waits for that, after an abort too.
+  ~Communicator();
 
   [[nodiscard]] ncclComm* handle() const { return handle_; }
   /// False if the network has failed.
@@ -24,13 +26,15 @@ class Communicator {
                            Stream stream);
   [[nodiscard]] bool has_failed();
   /// Ends the kernels that are queued, in graphs too. Any thread may call it.
-  void abort() { end(true); }
+  void abort();
 
  private:
-  void end(bool aborts);
+  /// False if an earlier call has done so.
+  bool begin_to_end(bool aborts);
 
   std::atomic<ncclComm*> handle_ = nullptr;
   std::timed_mutex in_use_;
+  std::future<void> ended_;
 };
 
 }  // namespace fanfold::net
