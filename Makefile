@@ -50,9 +50,10 @@ format: .venv/lint-group
 clean:
 	rm -rf .venv build dist compat/build compat/*.egg-info
 
+# The build yields to tests that run beside it, which have deadlines.
 define ctest
 	.venv/bin/cmake --preset $(1)
-	.venv/bin/cmake --build build/$(1)
+	nice -n 19 .venv/bin/cmake --build build/$(1)
 	.venv/bin/ctest --test-dir build/$(1) --output-on-failure --parallel
 endef
 
