@@ -6,6 +6,8 @@ CXX_FILES = $(shell git ls-files '*.c' '*.h' '*.cpp' '*.hpp' '*.cu' '*.cuh')
 # .venv is for this machine alone. `pip install .` builds for every GPU.
 TARGET = $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),CMAKE_CUDA_ARCHITECTURES=native,FANFOLD_CUDA=OFF)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
+# Ninja chooses its own job count, and reports an error if it sees that of make.
+unexport MAKEFLAGS
 PIP := .venv/bin/python -m pip install --quiet
 
 .PHONY: demo test test-cpp test-python test-install wheels sanitize lint format clean
