@@ -95,12 +95,12 @@ SIZES = {
 }
 
 
-def small_model(family, device):
+def small_model(family, device, intermediate_size=16):
     torch.manual_seed(0)
     config = getattr(transformers, f"{family}Config")(
         vocab_size=64,
         hidden_size=32,
-        intermediate_size=16,
+        intermediate_size=intermediate_size,
         num_hidden_layers=2,
         num_attention_heads=4,
         num_key_value_heads=2,
@@ -203,3 +203,11 @@ def test_what_a_sharded_model_refuses(tmp_path):
         shard_experts(model, group)
     with pytest.raises(ValueError, match="only its own experts"):
         model.save_pretrained(tmp_path)
+
+
+def test_a_refused_model_keeps_all_its_weights():
+    model = small_model("Mixtral", "cpu", intermediate_size=4)
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match="not multiples of 8"):
+        shard_experts(model, fanfold.Group.local(2, "cpu")[0])
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

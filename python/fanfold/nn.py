@@ -20,6 +20,14 @@ def swiglu(gate_up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
+def check_sizes(weight: Tensor) -> None:
+    if any(size % _GEMM_MULTIPLE for size in weight.shape[1:]):
+        raise ValueError(
+            f"expert weights of shape {list(weight.shape[1:])} "
+            f"are not multiples of {_GEMM_MULTIPLE}"
+        )
+
+
 class Shard:
     """One rank's run of consecutive experts. If they divide unevenly, the last have fewer."""
 
@@ -40,11 +48,7 @@ class Shard:
 
     def take(self, weight: Tensor) -> torch.nn.Parameter:
         """This rank's part of all experts' weight, on the group's device. Spare room is zero."""
-        if any(size % _GEMM_MULTIPLE for size in weight.shape[1:]):
-            raise ValueError(
-                f"expert weights of shape {list(weight.shape[1:])} "
-                f"are not multiples of {_GEMM_MULTIPLE}"
-            )
+        check_sizes(weight)
         mine = weight.detach()[self.group.rank * self.size :][: self.size].to(self.group.device)
         spare = mine.new_zeros((self.size - len(mine), *mine.shape[1:]))
         return torch.nn.Parameter(torch.cat([mine, spare]), weight.requires_grad)

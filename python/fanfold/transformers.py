@@ -9,7 +9,7 @@ import torch
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from fanfold.group import Group
-from fanfold.nn import Shard
+from fanfold.nn import Shard, check_sizes
 
 Tensor = torch.Tensor
 
@@ -59,6 +59,9 @@ def shard_experts(model: Any, group: Group) -> None:
         for name, wanted in _PLAIN_LAYOUT.items():
             if getattr(module, name) != wanted:
                 raise ValueError(f"experts with {name}={getattr(module, name)} are not supported")
+        check_sizes(module.gate_up_proj)
+        check_sizes(module.down_proj)
+    # Only now, so that a model that is refused stays whole.
     for module in modules:
         shard = Shard(group, len(module.gate_up_proj))
         module.gate_up_proj = shard.take(module.gate_up_proj)
