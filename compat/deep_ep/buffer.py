@@ -1,6 +1,6 @@
 """DeepEP's first interface. docs/migrating.md lists how it differs from the original."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,13 +24,16 @@ class _Handle(Sequence[Any]):
     def __init__(self, plan: fanfold.Plan, sources: Tensor, in_rank: Tensor, rank: int) -> None:
         self.plan, self.tensors, self._rank = plan, (sources, in_rank), rank
 
-    def __getitem__(self, index: Any) -> Any:
+    def __iter__(self) -> Iterator[Any]:
         sources, in_rank = self.tensors
         ranks = in_rank.shape[1]
         prefix = sources.new_zeros((ranks, ranks), dtype=torch.int32)
         owners = (sources >> TOKEN_BITS).where(_real_rows(self.plan), -1)
         prefix[:, self._rank] = histogram(owners, ranks).cumsum(0)
-        return (prefix, None, None, token_of(sources), in_rank, None)[index]
+        return iter((prefix, None, None, token_of(sources), in_rank, None))
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self)[index]
 
     def __len__(self) -> int:
         return 6

@@ -1,5 +1,7 @@
 """Cases and calls that the tests of Buffer and ElasticBuffer share."""
 
+import dataclasses
+
 import torch
 
 import fanfold
@@ -15,6 +17,12 @@ def topk_case(tokens, width, top_k=4, **options):
     ).routings
     ids = [r.where(torch.arange(r.numel()).view_as(r) % 7 != 3, -1) for r in ids]
     return Case(tokens, width, 3, top_k, routings=ids, **options)
+
+
+def as_map(case):
+    """The same batch, with sums that go in the order of the ranks, as Buffer's do."""
+    maps = [(ids[:, :, None] == torch.arange(case.num_experts)).any(1) for ids in case.routings]
+    return dataclasses.replace(case, routings=maps)
 
 
 def mine(group, *per_rank):

@@ -9,8 +9,9 @@ import torch.distributed as dist
 import deep_ep
 import fanfold
 import reference
-from cases import Case, copy_all, random_rows
+from cases import copy_all, random_rows
 from compat.buffers import (
+    as_map,
     expert_output,
     full_dispatch,
     local_topk,
@@ -83,9 +84,7 @@ def test_dispatch_and_combine(few, asynchronous, with_topk):
                 y_weights,
             )
 
-    # Sums go in the order of the ranks, as they do for a map.
-    maps = [(ids[:, :, None] == torch.arange(9)).any(1) for ids in case.routings]
-    by_rank = Case(case.tokens, 256, 3, routings=maps, layout="token", num_addends=2)
+    by_rank = as_map(case)
     for rank, (rows, again, row_scales, ids, weights, counts, prefix, y, y_weights) in enumerate(
         few.run(3, body)
     ):

@@ -6,8 +6,9 @@ import threading
 import torch
 
 import deep_ep
-from cases import Case, copy_all
+from cases import copy_all
 from compat.buffers import (
+    as_map,
     expert_output,
     local_topk,
     low_latency_buffer,
@@ -60,11 +61,9 @@ def test_two_micro_batches_run_each_others_hooks_from_two_threads(processes):
             case.check_sums(rank, state["y"])
 
 
-def micro_batch_of(tokens, seed):
-    """A batch, and the same one as a map, whose sums go in the order of the ranks."""
-    case = topk_case(tokens, 256, layout="token", seed=seed)
-    maps = [(ids[:, :, None] == torch.arange(case.num_experts)).any(1) for ids in case.routings]
-    return case, Case(tokens, 256, 3, routings=maps, layout="token", seed=seed)
+def two_batches():
+    counts = (90, 3), (0, 41)
+    return [topk_case(tokens, 256, layout="token", seed=seed) for seed, tokens in enumerate(counts)]
 
 
 def busy(group):
@@ -83,20 +82,20 @@ def made_late(group, *arrays):
 
 def check_micro_batches(batches, results):
     for rank, mine_ in enumerate(results):
-        for (case, by_rank), (rows, ids, y) in zip(batches, mine_, strict=True):
+        for case, (rows, ids, y) in zip(batches, mine_, strict=True):
             case.check_rows(rank, rows)
             assert_same_bits(ids, local_topk(case, rank)[0])
-            by_rank.check_sums(rank, y)
+            as_map(case).check_sums(rank, y)
 
 
 def test_sglang_prefills_two_micro_batches(few):
     """Dispatch a, dispatch b, combine a, combine b, each awaited after the next is queued."""
-    batches = [micro_batch_of(tokens, seed) for seed, tokens in enumerate([(90, 3), (0, 41)])]
+    batches = two_batches()
     flags = {"async_finish": True, "allocate_on_comm_stream": True}
 
     def body(group):
         buffer, dispatched, combined = Buffer(group), [], []
-        for case, _ in batches:
+        for case in batches:
             x, ids, weights = made_late(group, *mine(group, case.x, case.routings, case.numbers))
             *layout, event = buffer.get_dispatch_layout(ids, 6, Buffer.capture(), **flags)
             config = Buffer.get_dispatch_config(2)
@@ -105,7 +104,7 @@ def test_sglang_prefills_two_micro_batches(few):
                     buffer, x, layout, ids, weights, config=config, previous_event=event, **flags
                 )
             )
-        for (case, _), (rows, ids, _, _, handle, event) in zip(batches, dispatched, strict=True):
+        for case, (rows, ids, _, _, handle, event) in zip(batches, dispatched, strict=True):
             event.current_stream_wait()
             (out,) = made_late(group, case.expert_output(group.rank).to(group.device))
             y, _, event = buffer.combine(out, handle, previous_event=Buffer.capture(), **flags)
@@ -118,7 +117,7 @@ def test_sglang_prefills_two_micro_batches(few):
 
 
 def test_vllm_prefills_two_micro_batches_from_two_threads_and_a_side_stream(processes):
-    batches = [micro_batch_of(tokens, seed) for seed, tokens in enumerate([(90, 3), (0, 41)])]
+    batches = two_batches()
 
     def body(group):
         buffer, on_gpu = Buffer(group), group.device.type == "cuda"
@@ -144,7 +143,7 @@ def test_vllm_prefills_two_micro_batches_from_two_threads_and_a_side_stream(proc
                 *layout, _ = buffer.get_dispatch_layout(ids, 6, previous)
                 return routed(buffer, x, layout, ids, weights, previous_event=previous)
 
-            case = batches[index][0]
+            case = batches[index]
             turns[index].acquire()
             with torch.cuda.stream(compute):
                 x, ids, weights = made_late(
