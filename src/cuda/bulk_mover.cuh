@@ -51,11 +51,11 @@ class BulkMover {
   __device__ __forceinline__ void fan_out(const Hand<Term>& hand, std::uint32_t lanes,
                                           int num_bytes, std::uint64_t policy) {
     const int piece = piece_bytes(num_bytes, 1);
-    const int batch_runs = static_cast<unsigned>(stage_bytes_) / piece;
+    const int batch_runs = protocol::small_div(stage_bytes_, piece);
     const std::uint32_t sources = lanes & hand.lasts;
-    const unsigned run = __popc(sources & lanes_through(lane_id()) >> 1);
-    const int batch_of_lane = run / batch_runs;
-    const int place = run % batch_runs * piece;
+    const int run = __popc(sources & lanes_through(lane_id()) >> 1);
+    const int batch_of_lane = protocol::small_div(run, batch_runs);
+    const int place = protocol::small_mod(run, batch_runs) * piece;
     for (int index = 0; lanes != 0; ++index) {
       const std::uint32_t batch = lanes & ballot(batch_of_lane == index);
       lanes ^= batch;
@@ -180,13 +180,15 @@ class BulkMover {
   }
 
   /// Cuts rows into equal pieces, so that a piece of each of `count` rows fits the stage.
-  __device__ __forceinline__ int piece_bytes(unsigned num_bytes, unsigned count) const {
-    const unsigned room = stage_bytes_ / count;
+  __device__ __forceinline__ int piece_bytes(int num_bytes, int count) const {
+    const int room = protocol::small_div(stage_bytes_, count);
     const int grain_bits = room >= kStripeBytes ? 9 : 5;
     static_assert(kStripeBytes == 1 << 9);
-    const unsigned last_grain = (num_bytes - 1) >> grain_bits;
-    const unsigned pieces = last_grain / (room >> grain_bits) + 1;
-    return num_bytes <= room ? num_bytes : (last_grain / pieces + 1) << grain_bits;
+    // Any size that fits will do for a row of very many pieces.
+    const int last_grain = min((num_bytes - 1) >> grain_bits, protocol::kMaxSmallDividend);
+    const int pieces = protocol::small_div(last_grain, room >> grain_bits) + 1;
+    return num_bytes <= room ? num_bytes
+                             : (protocol::small_div(last_grain, pieces) + 1) << grain_bits;
   }
 
   __device__ __forceinline__ void expect(int num_bytes) {

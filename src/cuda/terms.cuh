@@ -66,7 +66,7 @@ __device__ __forceinline__ std::uint32_t address_bits(int num_bytes, Pointers...
   return __reduce_or_sync(kAllLanes, mine | num_bytes);
 }
 
-/// Up to 32 terms, from lane 0 on: whole runs, or the start of a run that is longer than that.
+/// Up to 32 terms, one in each of `lanes`: whole runs, or the start of a longer run.
 template <class T>
 struct Hand {
   T term;
@@ -81,25 +81,29 @@ struct Hand {
     return lasts & (lasts << 1 | 1);
   }
   /// For a fan-out, whose runs may be cut anywhere at the price of reading the source again.
-  __device__ __forceinline__ void end_run() { lasts |= lanes ^ lanes >> 1; }
+  __device__ __forceinline__ void end_run() { lasts |= 1U << highest(lanes); }
 };
 
-/// Moves the terms that are present to the first lanes.
-__device__ __forceinline__ Hand<Term> close_gaps(const Hand<SparseTerm>& hand) {
+/// Keeps the terms that are present, where they are.
+__device__ __forceinline__ Hand<Term> leave_gaps(const Hand<SparseTerm>& hand) {
   const std::uint32_t present = hand.lanes & ballot(hand.term.present);
   const std::uint32_t above = ~(lanes_through(lane_id()) >> 1);
   const std::uint32_t ends = hand.lasts & above;
   const bool is_last = __popc(present & above & (ends ^ (ends - 1))) == 1;
+  return {hand.term, present, present & ballot(is_last)};
+}
 
-  const int count = __popc(present);
-  const int source = lane_id() < count ? static_cast<int>(__fns(present, 0, lane_id() + 1)) : 0;
+/// Moves the terms to the first lanes.
+__device__ __forceinline__ Hand<Term> close_gaps(const Hand<Term>& hand) {
+  const int count = hand.size();
+  const int source = lane_id() < count ? static_cast<int>(__fns(hand.lanes, 0, lane_id() + 1)) : 0;
   Term term{from_lane(hand.term.from, source), from_lane(hand.term.to, source),
-            from_lane(hand.term.weight, source), from_lane(is_last, source)};
+            from_lane(hand.term.weight, source), (hand.lasts >> source & 1) != 0};
   if (lane_id() >= count) term = {};
   return {term, count == 0 ? 0 : lanes_through(count - 1), ballot(term.last)};
 }
 
-/// Takes the next hand, and advances `begin` past it.
+/// Takes the next hand, and advances `begin` past it. Only sparse terms leave gaps in its lanes.
 template <class TermAt>
 __device__ __forceinline__ auto take_hand(int& begin, int count, TermAt term_at) {
   using T = decltype(term_at(0));
@@ -109,7 +113,7 @@ __device__ __forceinline__ auto take_hand(int& begin, int count, TermAt term_at)
   hand.lanes = hand.lasts != 0 ? lanes_through(highest(hand.lasts)) : kAllLanes;
   begin += hand.size();
   if constexpr (std::is_same_v<T, SparseTerm>) {
-    return close_gaps(hand);
+    return leave_gaps(hand);
   } else {
     return hand;
   }

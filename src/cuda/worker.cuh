@@ -86,6 +86,8 @@ class Worker : public Warp {
           begin = vector::fold_long_run<T>(begin - kLanes, count, term_at, num_bytes);
           continue;
         }
+      } else {
+        hand = close_gaps(hand);
       }
       if (flow == protocol::Flow::kIntoWindow && (hand.lone_lanes() >> lane() & 1) != 0) {
         hand.term.weight = 1;

@@ -51,26 +51,26 @@ struct Batches {
 template <class Take>
 FANFOLD_WORK void deal_cells(Dealer& dealer, const Batches& batches, Take take) {
   // A multiple of every block that is quantised, and worth a copy of its own.
-  constexpr unsigned kGrainBytes = 1024;
-  const unsigned rows = batches.count * batches.num_tokens;
+  constexpr int kGrainBytes = 1024;
+  const int rows = batches.count * batches.num_tokens;
   if (rows == 0 || batches.row_bytes == 0) return;
   // A server finds nothing to do in many of its owners' tokens.
-  const unsigned wanted = batches.count > 1 ? dealer.hands() * 3 / 2 : dealer.hands();
-  const auto grains = ceil_div<unsigned>(batches.row_bytes, kGrainBytes);
-  const unsigned piece_grains = ceil_div(grains, most(wanted / rows, 1U));
-  const unsigned pieces = ceil_div(grains, piece_grains);
-  const unsigned together = kMaxSparseRun / static_cast<unsigned>(batches.terms_per_token);
-  const unsigned tokens = grains == 1 ? together : bounded(rows / wanted, 1U, together);
-  const auto groups = ceil_div<unsigned>(batches.num_tokens, tokens);
+  const int wanted = batches.count > 1 ? dealer.hands() * 3 / 2 : dealer.hands();
+  const int grains = ceil_div(batches.row_bytes, kGrainBytes);
+  const int piece_grains = small_ceil_div(grains, most(small_div(wanted, rows), 1));
+  const int pieces = small_ceil_div(grains, piece_grains);
+  const int together = small_div(kMaxSparseRun, batches.terms_per_token);
+  const int tokens =
+      grains == 1 ? together : most(small_div(least(rows, together * wanted), wanted), 1);
+  const int groups = small_ceil_div(batches.num_tokens, tokens);
 
-  dealer.deal(static_cast<int>(batches.count * groups * pieces), [&](unsigned index) {
-    const unsigned group = index / pieces;
-    const auto first_token = static_cast<int>(group / batches.count * tokens);
-    const auto first_byte = static_cast<int>(index % pieces * piece_grains * kGrainBytes);
-    take(Cell{
-        static_cast<int>(group % batches.count), first_token,
-        least<int>(static_cast<int>(tokens), batches.num_tokens - first_token), first_byte,
-        least<int>(static_cast<int>(piece_grains * kGrainBytes), batches.row_bytes - first_byte)});
+  dealer.deal(batches.count * groups * pieces, [&](int index) {
+    const int group = small_div(index, pieces);
+    const int first_token = small_div(group, batches.count) * tokens;
+    const int first_byte = small_mod(index, pieces) * piece_grains * kGrainBytes;
+    take(Cell{small_mod(group, batches.count), first_token,
+              least(tokens, batches.num_tokens - first_token), first_byte,
+              least(piece_grains * kGrainBytes, batches.row_bytes - first_byte)});
   });
 }
 

@@ -30,9 +30,8 @@ FANFOLD_WORK void choose_path(W& worker, Context& context) {
 template <Mover W>
 FANFOLD_WORK void read_batches(W& worker, Context& context) {
   const PlanSummary& summary = *context.call.plan.summary;
-  for (int peer = worker.lane(); peer < context.call.num_ranks; peer += W::kLanes) {
-    context.num_tokens[peer] = summary.num_tokens[peer];
-  }
+  for_each_in_worker(worker, context.call.num_ranks,
+                     [&](int peer) { context.num_tokens[peer] = summary.num_tokens[peer]; });
   if (worker.lane() == 0) context.max_tokens = summary.max_tokens;
 }
 
@@ -68,9 +67,9 @@ FANFOLD_WORK void send_directly(W& worker, Context& context, const Launch& launc
   const Call& call = context.call;
   const PlanView& plan = call.plan;
   const auto mail_values = [&] {
-    for_each_in_team(worker, call.team_size,
-                     call.choice_values == nullptr ? 0 : plan.num_tokens * plan.stride,
-                     [&](int i) { mail_value(context, i / plan.stride, i % plan.stride); });
+    for_each_in_team(
+        worker, call.team_size, call.choice_values == nullptr ? 0 : plan.num_tokens * plan.stride,
+        [&](int i) { mail_value(context, small_div(i, plan.stride), small_mod(i, plan.stride)); });
   };
   const auto finish = [&] {
     if (call.plans && worker.lane() == 0) describe_routing(context);
@@ -89,9 +88,10 @@ FANFOLD_WORK void send_directly(W& worker, Context& context, const Launch& launc
         finish);
   } else {
     const int routing_parts = call.plans ? 1 : 0;
-    const int each = most(ceil_div(plan.num_tokens, most(call.num_teams - routing_parts, 1)),
-                          kPartBytes / most(call.ring_pitch, 1));
-    const int token_parts = call.num_payloads == 0 ? 0 : ceil_div(plan.num_tokens, most(each, 1));
+    const int each = most(small_ceil_div(plan.num_tokens, most(call.num_teams - routing_parts, 1)),
+                          small_div(kPartBytes, most(call.ring_pitch, 1)));
+    const int token_parts =
+        call.num_payloads == 0 ? 0 : small_ceil_div(plan.num_tokens, most(each, 1));
     share_hop(
         worker, context, 0, most(routing_parts + token_parts, 1),
         [&](int part) {

@@ -23,19 +23,10 @@ template <class T>
 FANFOLD_WORK void mail_all(const Context& context, T& word, T value) {
   const std::ptrdiff_t offset = reinterpret_cast<std::byte*>(&word) - context.call.window->at(0);
   const int num_ranks = context.call.num_ranks;
-  constexpr int kDepth = 8;
-  for (int base = 0; base < num_ranks; base += kDepth) {
-    // Read first, since the compiler must assume that each store changes the context.
-    std::array<Window*, kDepth> windows;
-    FANFOLD_UNROLL
-    for (int i = 0; i < kDepth; ++i) {
-      const int peer = least(base + i, num_ranks - 1);
-      windows[i] = base + i == peer && !context.masked[peer] ? context.windows[peer] : nullptr;
-    }
-    FANFOLD_UNROLL
-    for (Window* window : windows) {
-      if (window != nullptr) *reinterpret_cast<T*>(window->at(offset)) = value;
-    }
+  FANFOLD_ROLLED
+  for (int peer = 0; peer < num_ranks; ++peer) {
+    auto* theirs = reinterpret_cast<T*>(context.windows[peer]->at(offset));
+    if (!context.masked[peer]) *theirs = value;
   }
 }
 
@@ -53,22 +44,18 @@ template <Mover W>
 FANFOLD_WORK void mail_routing(W& worker, const Context& context, std::int32_t* scratch) {
   const PlanView plan = context.call.plan;
   const Mailbox mail = mail_from(context, plan.rank);
-  const Stretch stretch = count_tile(worker, context, 0, scratch, [&](int key, int total) {
+  Stretch stretch = count_tile(worker, context, 0, scratch, [&](int key, int total) {
     plan.tile_start(0, key) = 0;
     plan.share_out(key, total,
                    [&](int segment, int count) { mail_all(context, mail.counts[segment], count); });
   });
-  const auto mail_choice = [&](int token, int k, std::uint32_t packed) {
+  // A map's lists can be shorter than the stride, and servers read all of it.
+  stretch.top_k = plan.stride;
+  number_tile(worker, context, stretch, [&](int token, int k, std::uint32_t packed) {
     if (packed != kNoChoice) packed = plan.in_segment(Place::of(packed)).packed();
     mail_all(context, mail.choices[token * plan.stride + k], packed);
     mail_value(context, token, k);
-  };
-  number_tile(worker, context, stretch, mail_choice);
-  // A map's lists can be shorter than the stride.
-  const int unused = plan.stride - stretch.top_k;
-  for (int i = worker.lane(); i < stretch.num_tokens * unused; i += W::kLanes) {
-    mail_choice(stretch.first_token + i / unused, stretch.top_k + i % unused, kNoChoice);
-  }
+  });
 }
 
 /// Run by the first team once the headers have met. A worker lays out each server.
@@ -81,7 +68,7 @@ FANFOLD_WORK void lay_out_all_servers(W& worker, const Context& context) {
     const int first_segment = server * plan.local_segments;
     std::int32_t* first_rows = plan.first_rows + first_segment;
     if (context.masked[server]) {
-      for (int i = worker.lane(); i < plan.local_segments; i += W::kLanes) first_rows[i] = 0;
+      for_each_in_worker(worker, plan.local_segments, [&](int i) { first_rows[i] = 0; });
       continue;
     }
     const std::int32_t* counts = mail_from(context, 0).counts + first_segment;
@@ -104,7 +91,7 @@ FANFOLD_WORK void lay_out_all_servers(W& worker, const Context& context) {
 
 /// Run by the first team when some rank's batch is not small: it joins that rank's planning.
 template <Mover W>
-FANFOLD_WORK bool plan_in_two_hops(W& worker, Context& context, std::int32_t* scratch) {
+FANFOLD_COLD bool plan_in_two_hops(W worker, Context& context, std::int32_t* scratch) {
   const Call& call = context.call;
   for_each_in_team(worker, call.team_size, call.plan.num_segments, [&](int segment) {
     send_count(context, segment, mail_from(context, call.rank).counts[segment]);
@@ -122,7 +109,7 @@ template <Mover W>
 FANFOLD_WORK void keep_choices(W& worker, const Context& context, Dealer& dealer) {
   const PlanView& plan = context.call.plan;
   deal_words(worker, dealer, plan.num_tokens * plan.stride, [&](int i) {
-    const int server = plan.route(i / plan.stride, i % plan.stride).rank;
+    const int server = plan.route(small_div(i, plan.stride), small_mod(i, plan.stride)).rank;
     plan.servers[i] = server < 0 ? kNoServer : static_cast<std::uint8_t>(server);
   });
   const int each = plan.summary->max_tokens * plan.stride;

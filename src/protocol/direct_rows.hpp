@@ -17,7 +17,7 @@ FANFOLD_WORK void deal_owners(const Context& context, Dealer& dealer, int row_by
   const Call& call = context.call;
   deal_cells(
       dealer, {call.num_ranks, context.max_tokens, call.plan.stride, row_bytes}, [&](Cell cell) {
-        const int owner = (call.rank + cell.batch) % call.num_ranks;
+        const int owner = small_mod(call.rank + cell.batch, call.num_ranks);
         cell.num_tokens = least(cell.num_tokens, context.num_tokens[owner] - cell.first_token);
         if (cell.num_tokens > 0) take(owner, cell);
       });
@@ -42,15 +42,17 @@ FANFOLD_WORK bool is_served_by(const Call& call, std::int64_t token, int peer) {
   const auto hosts = [&](std::int64_t key) {
     if (key < 0 || key >= call.num_experts) return false;
     if (plan.placement == nullptr) {
-      return static_cast<int>(key) / (call.num_experts / call.num_ranks) == peer;
+      return small_div(static_cast<int>(key), small_div(call.num_experts, call.num_ranks)) == peer;
     }
     bool any = false;
+    FANFOLD_ROLLED
     for (int i = plan.placement[key]; i < plan.placement[key + 1]; ++i) {
-      any |= plan.placement[plan.num_keys + 2 + i] / plan.local_segments == peer;
+      any |= small_div(plan.placement[plan.num_keys + 2 + i], plan.local_segments) == peer;
     }
     return any;
   };
   bool served = false;
+  FANFOLD_ROLLED
   for (int k = 0; k < (call.plans ? plan.num_columns : plan.stride); ++k) {
     const std::int64_t index = token * plan.num_columns + k;
     if (!call.plans) {
@@ -58,7 +60,7 @@ FANFOLD_WORK bool is_served_by(const Call& call, std::int64_t token, int peer) {
     } else if (plan.from_map) {
       served |= static_cast<const std::uint8_t*>(call.routing)[index] != 0 && hosts(k);
     } else {
-      served |= hosts(id_at(call, index));
+      served |= hosts(Ids(call, index)[0]);
     }
   }
   return served;
@@ -91,8 +93,8 @@ FANFOLD_WORK void send_tokens(W& worker, const Context& context, TokenRange rang
         dealer, {1, count, least(targets, kMaxSparseRun), columns.num_bytes},
         [&](const Cell& cell) {
           const auto term_at = [&](int i) {
-            const std::int64_t token = range.begin + cell.first_token + i / targets;
-            const int peer = i % targets;
+            const std::int64_t token = range.begin + cell.first_token + small_div(i, targets);
+            const int peer = small_mod(i, targets);
             const std::int64_t offset =
                 token * call.ring_pitch + columns.ring_offset + cell.first_byte;
             const std::byte* from =
@@ -124,7 +126,7 @@ FANFOLD_WORK void receive_tokens(W& worker, const Context& context, Dealer& deal
                                        ? call.areas.inbox(call.window, context.number, owner)
                                        : call.areas.outbox(context.windows[owner], context.number);
           const auto source_at = [&](int i) {
-            const std::int64_t token = cell.first_token + i / stride;
+            const std::int64_t token = cell.first_token + small_div(i, stride);
             return Source{batch + token * call.ring_pitch + columns.ring_offset + cell.first_byte,
                           local_row(context, owner, cell.first_token * stride + i)};
           };
@@ -133,7 +135,8 @@ FANFOLD_WORK void receive_tokens(W& worker, const Context& context, Dealer& deal
             const Source source = source_at(i);
             std::byte* to =
                 columns.to + std::int64_t{most(source.row, 0)} * columns.to_pitch + cell.first_byte;
-            return SparseTerm{{source.from, to, 1.0F, i % stride == stride - 1}, source.row >= 0};
+            return SparseTerm{{source.from, to, 1.0F, small_mod(i, stride) == stride - 1},
+                              source.row >= 0};
           };
           worker.fan_out(cell.num_tokens * stride, term_at, cell.num_bytes, Flow::kOutOfWindow);
         });
@@ -150,8 +153,9 @@ FANFOLD_WORK void receive_tokens(W& worker, const Context& context, Dealer& deal
         fill_output(worker, call, row, 1, 0);
     });
   }
-  const int pad_rows = call.plan.local_segments * (call.plan.pad_multiple - 1);
-  const PaddingItems padding{most(ceil_div(pad_rows, dealer.hands()), 1)};
+  const int items_per_segment = most(small_div(dealer.hands(), call.plan.local_segments), 1);
+  const PaddingItems padding{
+      most(small_ceil_div(call.plan.pad_multiple - 1, items_per_segment), 1)};
   dealer.deal(padding.count(call.plan), [&](int index) { padding.zero(worker, call, index); });
 }
 
@@ -177,7 +181,7 @@ FANFOLD_WORK void send_partials(W& worker, const Context& context, Dealer& deale
       const Columns& columns = call.payloads[0];
       return SparseTerm{{columns.from + most(row, 0) * columns.from_pitch + cell.first_byte,
                          partial_at(context, owner, call.rank, index) + cell.first_byte, weight,
-                         call.invariant || i % call.plan.stride == call.plan.stride - 1},
+                         call.invariant || small_mod(i, call.plan.stride) == call.plan.stride - 1},
                         row >= 0};
     };
     worker.fold(cell.num_tokens * call.plan.stride, term_at, cell.num_bytes, Flow::kIntoWindow);
@@ -216,6 +220,7 @@ FANFOLD_WORK SparseTerm final_term(const Context& context, int token, int j, int
   }
   // With nothing else to add, the last term stands for zero.
   term.present = term.last && call.num_addends == 0;
+  FANFOLD_ROLLED
   for (int other = 0; other < k && term.present; ++other) term.present = !counts(servers[other]);
   return term;
 }
@@ -225,13 +230,14 @@ FANFOLD_WORK void receive_partials(W& worker, const Context& context, Dealer& de
   const Call& call = context.call;
   const PlanView& plan = call.plan;
   const int terms = call.num_addends + plan.stride;
-  deal_cells(
-      dealer, {1, plan.num_tokens, terms, call.payloads[0].num_bytes}, [&](const Cell& cell) {
-        const auto term_at = [&](int i) {
-          return final_term(context, cell.first_token + i / terms, i % terms, cell.first_byte);
-        };
-        worker.fold(cell.num_tokens * terms, term_at, cell.num_bytes, Flow::kOutOfWindow);
-      });
+  deal_cells(dealer, {1, plan.num_tokens, terms, call.payloads[0].num_bytes},
+             [&](const Cell& cell) {
+               const auto term_at = [&](int i) {
+                 return final_term(context, cell.first_token + small_div(i, terms),
+                                   small_mod(i, terms), cell.first_byte);
+               };
+               worker.fold(cell.num_tokens * terms, term_at, cell.num_bytes, Flow::kOutOfWindow);
+             });
   if (call.returned_values == nullptr) return;
   deal_words(worker, dealer, plan.num_tokens, [&](int token) {
     float* values = call.returned_values + std::ptrdiff_t{token} * plan.num_columns;

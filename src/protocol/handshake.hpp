@@ -14,19 +14,18 @@ namespace fanfold::protocol {
 template <Signaller W>
 FANFOLD_WORK void read_mask(W& worker, Context& context) {
   const Call& call = context.call;
-  for (int peer = worker.lane(); peer < call.num_ranks; peer += W::kLanes) {
+  for_each_in_worker(worker, call.num_ranks, [&](int peer) {
     context.masked[peer] = call.mask != nullptr && peer != call.rank &&
                            (RankAtomic<std::int32_t>(call.mask[peer]).load(kRelaxed) != 0 ||
                             (!call.plans && call.plan.summary->masked[peer]));
-  }
+  });
   worker.sync();
 }
 
 template <Signaller W>
 FANFOLD_WORK void read_windows(W& worker, Context& context) {
-  for (int peer = worker.lane(); peer < context.call.num_ranks; peer += W::kLanes) {
-    context.windows[peer] = context.call.window->peers[peer];
-  }
+  for_each_in_worker(worker, context.call.num_ranks,
+                     [&](int peer) { context.windows[peer] = context.call.window->peers[peer]; });
 }
 
 /// Joins the call. False if the group has ended. The rank's first team gets ticket 0.
@@ -82,10 +81,10 @@ FANFOLD_WORK void end_call(W& worker, const Context& context) {
 template <Signaller W>
 FANFOLD_WORK void reject_call(W& worker, const Call& call) {
   const std::uint64_t count = in_one_lane(worker, [&] { return ++call.window->state.rejections; });
-  for (int peer = worker.lane(); peer < call.num_ranks; peer += W::kLanes) {
+  for_each_in_worker(worker, call.num_ranks, [&](int peer) {
     SystemAtomic<std::uint64_t>(call.window->peers[peer]->rejections[call.rank])
         .store(count, kRelease);
-  }
+  });
 }
 
 /// Adds to the header what only the device knows of the inputs. Runs in one lane.
@@ -107,16 +106,16 @@ FANFOLD_WORK void send_headers(W& worker, const Context& context, const Launch& 
   const Call& call = context.call;
   const std::uint64_t copy = context.number % 2;
   worker.sync();
-  for (int peer = worker.lane(); peer < call.num_ranks; peer += W::kLanes) {
-    if (context.masked[peer]) continue;
+  for_each_in_worker(worker, call.num_ranks, [&](int peer) {
+    if (context.masked[peer]) return;
     Header& header = context.windows[peer]->headers[copy][call.rank];
     header = call.header;
     if (call.lends) header.lent = launch.lent_as[peer];
-  }
+  });
   tell_peers(worker, context, [&](Window& window) -> auto& { return window.headers_sent[copy]; });
-  for (int peer = worker.lane(); peer < call.num_ranks && with_counts; peer += W::kLanes) {
+  for_each_in_worker(worker, with_counts ? call.num_ranks : 0, [&](int peer) {
     W::signal(context.windows[peer]->counts_sent[call.rank], stamp_of(context.number));
-  }
+  });
 }
 
 /// Runs in one lane.
@@ -134,13 +133,14 @@ template <Signaller W>
                    context.ticket == 0 ? call.waited_ns : nullptr)) {
     return false;
   }
-  const Header& mine = context.headers()[call.rank];
+  const PerRank<Header>& headers = context.headers();
+  const Header& mine = headers[call.rank];
   bool wrong = false;
   bool wanted = false;
   bool lacking = false;
   bool strays = false;
-  for (int peer = worker.lane(); peer < call.num_ranks; peer += W::kLanes) {
-    const Header& header = context.masked[peer] ? mine : context.headers()[peer];
+  for_each_in_worker(worker, call.num_ranks, [&](int peer) {
+    const Header& header = context.masked[peer] ? mine : headers[peer];
     wrong |= first_difference(mine, header) >= 0;
     wrong |= header.bad_token >= 0;
     wanted |= header.wants_values;
@@ -152,7 +152,7 @@ template <Signaller W>
     if (call.plans || call.mask == nullptr) {
       context.num_tokens[peer] = context.masked[peer] ? 0 : header.num_tokens;
     }
-  }
+  });
   const bool agree =
       worker.ballot(wrong) == 0 && (worker.ballot(wanted) == 0 || worker.ballot(lacking) == 0);
   strays = worker.ballot(strays) != 0;

@@ -21,6 +21,7 @@ struct Stretch {
 template <int kDepth>
 FANFOLD_WORK std::int32_t replace_by_starts(std::int32_t* counts, int count, std::int64_t pitch) {
   std::int32_t total = 0;
+  FANFOLD_ROLLED
   for (int base = 0; base < count; base += kDepth) {
     std::array<std::int32_t, kDepth> loaded;
     FANFOLD_UNROLL
@@ -34,12 +35,23 @@ FANFOLD_WORK std::int32_t replace_by_starts(std::int32_t* counts, int count, std
   return total;
 }
 
-FANFOLD_WORK std::int64_t id_at(const Call& call, std::int64_t index) {
-  if (call.routing_kind == RoutingKind::kInt64Ids) {
-    return static_cast<const std::int64_t*>(call.routing)[index];
+/// The routing's ids from `first` on. A copy, since the compiler must assume that each store
+/// changes the context.
+class Ids {
+ public:
+  FANFOLD_WORK Ids(const Call& call, std::int64_t first)
+      : are_wide_(call.routing_kind == RoutingKind::kInt64Ids),
+        first_(static_cast<const std::int32_t*>(call.routing) + (are_wide_ ? 2 * first : first)) {}
+
+  FANFOLD_WORK std::int64_t operator[](int i) const {
+    return are_wide_ ? static_cast<const std::int64_t*>(first_)[i]
+                     : static_cast<const std::int32_t*>(first_)[i];
   }
-  return static_cast<const std::int32_t*>(call.routing)[index];
-}
+
+ private:
+  bool are_wide_;
+  const void* first_;
+};
 
 FANFOLD_WORK void note_bad_choice(const Context& context, std::int64_t index) {
   const RankAtomic<std::uint64_t> first(context.state().bad_choice);
@@ -56,20 +68,28 @@ FANFOLD_WORK void note_top_k(const Context& context, std::int32_t top_k) {
   }
 }
 
-/// Lists the keys that each token chose in the plan's own choices. Returns the longest list.
+/// Counts a choice, and leaves its key in the plan for `number_tile`. A key of -1 gives no row.
+FANFOLD_WORK void list_choice(const Stretch& stretch, std::uint32_t& choice, int key) {
+  choice = key;
+  if (key >= 0) TeamAtomic<std::int32_t>(stretch.counters[key]).fetch_add(1, kRelaxed);
+}
+
+/// Returns the longest list of any token.
 template <Signaller W>
-FANFOLD_WORK int compact_map(W& worker, const Context& context, const Stretch& stretch) {
+FANFOLD_WORK int list_map(W& worker, const Context& context, const Stretch& stretch) {
   const PlanView plan = context.call.plan;
-  const int span = context.call.num_experts / plan.num_keys;
+  const int span = small_div(context.call.num_experts, plan.num_keys);
   int longest = 0;
   for (int token = stretch.first_token; token < stretch.first_token + stretch.num_tokens; ++token) {
     const std::int64_t first = std::int64_t{token} * plan.num_columns;
     const auto* chosen = static_cast<const std::uint8_t*>(context.call.routing) + first;
+    std::uint32_t* choices = &plan.choice(token, 0);
     int count = 0;
     for_each_loaded(
         worker, plan.num_keys,
         [&](int key) {
           std::uint8_t any = chosen[std::int64_t{key} * span];
+          FANFOLD_ROLLED
           for (int i = 1; i < span; ++i) any |= chosen[key * span + i];
           return any;
         },
@@ -77,49 +97,43 @@ FANFOLD_WORK int compact_map(W& worker, const Context& context, const Stretch& s
           const bool listed = key < plan.num_keys && any != 0;
           const std::uint32_t lanes = worker.ballot(listed);
           const int k = count + stdlib::popcount(lanes & lanes_below(worker));
-          if (listed && k < plan.stride) plan.choice(token, k) = key;
+          if (listed && k < plan.stride) list_choice(stretch, choices[k], key);
           count += stdlib::popcount(lanes);
         });
-    for (int k = count + worker.lane(); k < plan.stride; k += W::kLanes) {
-      plan.choice(token, k) = kNoChoice;
-    }
+    for_each_in_worker(worker, plan.stride - count, [&](int k) { choices[count + k] = kNoChoice; });
     if (count > plan.stride && worker.lane() == 0) note_bad_choice(context, first);
     longest = most(longest, least(count, plan.stride));
   }
-  worker.sync();
   return longest;
 }
 
-/// Calls `use(token, k, key)` in all lanes, a step of choices at a time. The key is -1 for
-/// a choice that gives no row, and the token is -1 in lanes past the end.
-template <Signaller W, class Use>
-FANFOLD_WORK void for_each_choice(W& worker, const Context& context, const Stretch& stretch,
-                                  Use use) {
+template <Signaller W>
+FANFOLD_WORK void list_ids(W& worker, const Context& context, const Stretch& stretch) {
   const Call& call = context.call;
   const int count = stretch.num_tokens * stretch.top_k;
   const std::int64_t first = std::int64_t{stretch.first_token} * stretch.top_k;
-  const int span = call.num_experts / call.plan.num_keys;
-  const auto load = [&](int i) -> std::int64_t {
-    if (!call.plan.from_map) return id_at(call, first + i);
-    return static_cast<std::int32_t>(
-        call.plan.choice(stretch.first_token + i / stretch.top_k, i % stretch.top_k));
-  };
-  const bool merges = !call.plan.from_map && call.plan.layout == Layout::kByToken;
+  const Ids ids(call, first);
+  std::uint32_t* choices = call.plan.choices + first;
+  const int num_experts = call.num_experts;
+  const bool merges = call.plan.layout == Layout::kByToken;
+  const auto load = [&](int i) { return ids[i]; };
   for_each_loaded(worker, count, load, [&](int i, std::int64_t id) {
-    const int k = i % stretch.top_k;
-    const bool valid = id >= -1 && id < call.num_experts;
-    if (i < count && !valid) note_bad_choice(context, first + i);
-    int key = i < count && valid ? static_cast<int>(id) : -1;
+    if (i >= count) return;
+    const bool valid = id >= -1 && id < num_experts;
+    if (!valid) note_bad_choice(context, first + i);
+    int key = valid ? static_cast<int>(id) : -1;
     if (merges && key >= 0) {
       // By token, only the last choice of each rank gives a row.
-      const std::int64_t low = key - key % span;
-      key /= span;
-      for (int later = 1; later < stretch.top_k - k; ++later) {
-        const std::int64_t other = id_at(call, first + i + later);
-        if (other >= low && other < low + span) key = -1;
+      const int span = small_div(num_experts, call.plan.num_keys);
+      key = small_div(key, span);
+      const int low = key * span;
+      const int end = i + stretch.top_k - small_mod(i, stretch.top_k);
+      FANFOLD_ROLLED
+      for (int later = i + 1; later < end; ++later) {
+        if (const std::int64_t other = ids[later]; other >= low && other < low + span) key = -1;
       }
     }
-    use(i < count ? stretch.first_token + i / stretch.top_k : -1, k, key);
+    list_choice(stretch, choices[i], key);
   });
 }
 
@@ -135,26 +149,25 @@ FANFOLD_WORK Stretch count_tile(W& worker, const Context& context, int tile, std
   // The first worker comes last, and gets nothing if it can be spared: it has the signals to see
   // to.
   const int turn = team_size - 1 - worker.index_in_team();
-  const int step = most(W::kLanes / most(plan.stride, 1), 1);
-  const int each = most(round_up(ceil_div(tokens, most(team_size - 1, 1)), step), step);
+  const int step = most(small_div(W::kLanes, most(plan.stride, 1)), 1);
+  const int each = most(small_ceil_div(tokens, most(team_size - 1, 1) * step), 1) * step;
   const int skipped = least(turn * each, tokens);
   Stretch stretch{first + skipped, least(each, tokens - skipped), plan.stride,
                   scratch + std::int64_t{turn} * plan.num_keys};
 
   if (stretch.num_tokens > 0) {
-    for (int i = worker.lane(); i < plan.num_keys; i += W::kLanes) stretch.counters[i] = 0;
+    for_each_in_worker(worker, plan.num_keys, [&](int key) { stretch.counters[key] = 0; });
     worker.sync();
     if (plan.from_map) {
-      stretch.top_k = compact_map(worker, context, stretch);
+      stretch.top_k = list_map(worker, context, stretch);
       if (worker.lane() == 0) note_top_k(context, stretch.top_k);
+    } else {
+      list_ids(worker, context, stretch);
     }
-    for_each_choice(worker, context, stretch, [&](int /*token*/, int /*k*/, int key) {
-      if (key >= 0) TeamAtomic<std::int32_t>(stretch.counters[key]).fetch_add(1, kRelaxed);
-    });
   }
   worker.sync_team();
 
-  const int busy = ceil_div(tokens, each);
+  const int busy = small_ceil_div(tokens, each);
   for_each_in_team(worker, team_size, plan.num_keys, [&](int key) {
     constexpr int kDepth = 8;
     take(key, replace_by_starts<kDepth>(scratch + key, busy, plan.num_keys));
@@ -163,16 +176,22 @@ FANFOLD_WORK Stretch count_tile(W& worker, const Context& context, int tile, std
   return stretch;
 }
 
-/// Records each choice in the plan, and calls `use(token, k, its packed place)`.
+/// Turns each choice's key in the plan into its packed place, and calls `use(token, k, that)`.
 template <Signaller W, class Use>
 FANFOLD_WORK void number_tile(W& worker, const Context& context, const Stretch& stretch, Use use) {
-  for_each_choice(worker, context, stretch, [&](int token, int k, int key) {
+  const PlanView& plan = context.call.plan;
+  const int count = stretch.num_tokens * stretch.top_k;
+  std::uint32_t* choices = plan.choices + std::int64_t{stretch.first_token} * plan.stride;
+  const auto choice = [&, gap = plan.stride - stretch.top_k](int i) -> std::uint32_t& {
+    return choices[i + small_div(i, stretch.top_k) * gap];
+  };
+  for_each_loaded(worker, count, choice, [&](int i, std::uint32_t listed) {
+    const int key = i < count ? static_cast<int>(listed) : -1;
     const auto ordinal = static_cast<std::uint32_t>(take_number(worker, stretch.counters, key));
-    if (token < 0) return;
-    const std::uint32_t packed =
-        key < 0 ? kNoChoice : Place{static_cast<std::uint32_t>(key), ordinal}.packed();
-    context.call.plan.choice(token, k) = packed;
-    use(token, k, packed);
+    if (i >= count) return;
+    const std::uint32_t packed = key < 0 ? kNoChoice : Place{listed, ordinal}.packed();
+    choice(i) = packed;
+    use(stretch.first_token + small_div(i, stretch.top_k), small_mod(i, stretch.top_k), packed);
   });
 }
 
@@ -187,7 +206,7 @@ FANFOLD_WORK void describe_routing(Context& context) {
     const auto index = static_cast<std::int64_t>(~word);
     call.header.bad_token = static_cast<std::int32_t>(index / call.plan.num_columns);
     call.header.bad_count = call.plan.from_map;
-    call.header.bad_value = call.plan.from_map ? 0 : id_at(call, index);
+    call.header.bad_value = call.plan.from_map ? 0 : Ids(call, index)[0];
   }
 }
 

@@ -68,6 +68,7 @@ FANFOLD_WORK void fill_output(W& worker, const Call& call, std::int64_t first, s
   for (int p = 0; p < call.num_payloads; ++p) {
     const Columns& columns = call.payloads[p];
     if (columns.layout != WordLayout::kRows) {
+      FANFOLD_ROLLED
       for (std::int64_t i = worker.lane(); i < count * row_words(columns); i += W::kLanes) {
         scattered_row(call, columns,
                       static_cast<int>(first + i % count))[static_cast<int>(i / count)] =
@@ -90,7 +91,7 @@ struct PaddingItems {
   int rows;
 
   [[nodiscard]] FANFOLD_WORK int per_segment(const PlanView& plan) const {
-    return ceil_div(plan.pad_multiple - 1, rows);
+    return small_ceil_div(plan.pad_multiple - 1, rows);
   }
   [[nodiscard]] FANFOLD_WORK int count(const PlanView& plan) const {
     return plan.local_segments * per_segment(plan);

@@ -120,6 +120,7 @@ struct PlanView {
     const auto share = [&](int shared_key, int choices_left) {
       const int first = placement[shared_key];
       const int count = placement[shared_key + 1] - first;
+      FANFOLD_ROLLED
       for (int turn = 0; turn < count; ++turn) {
         take(placement[num_keys + 2 + first + (turn + rank) % count],
              ceil_div(choices_left - turn, count));

@@ -14,8 +14,8 @@ namespace fanfold::protocol {
 
 FANFOLD_WORK void send_count(const Context& context, int segment, std::int32_t count) {
   const Call& call = context.call;
-  Window& server = *context.windows[segment / call.plan.local_segments];
-  server.counts[segment % call.plan.local_segments * call.num_ranks + call.rank] = count;
+  Window& server = *context.windows[small_div(segment, call.plan.local_segments)];
+  server.counts[small_mod(segment, call.plan.local_segments) * call.num_ranks + call.rank] = count;
 }
 
 /// Places the segments of `server`, whose header is given, and calls `take(local segment, owner,
@@ -35,9 +35,22 @@ FANFOLD_WORK Reply lay_out_segments(W& worker, const Context& context, int num_r
   for (int base = 0; base < plan.local_segments; base += W::kLanes) {
     const int segment = base + worker.lane();
     const int owners = segment < plan.local_segments ? num_ranks : 0;
+    const auto for_each_count = [&](auto use) {
+      constexpr int kDepth = 8;
+      FANFOLD_ROLLED
+      for (int first = 0; first < owners; first += kDepth) {
+        std::array<std::int32_t, kDepth> counts;
+        FANFOLD_UNROLL
+        for (int i = 0; i < kDepth; ++i)
+          counts[i] = count_of(segment, least(first + i, owners - 1));
+        FANFOLD_UNROLL
+        for (int i = 0; i < kDepth; ++i) {
+          if (first + i < owners) use(first + i, counts[i]);
+        }
+      }
+    };
     std::int64_t count = 0;
-    FANFOLD_UNROLL_BY(8)
-    for (int owner = 0; owner < owners; ++owner) count += count_of(segment, owner);
+    for_each_count([&](int /*owner*/, std::int32_t each) { count += each; });
     // Most counts are small, and then a 32-bit remainder is far quicker.
     const std::int64_t rest = count >> 32 == 0
                                   ? static_cast<std::uint32_t>(count) % plan.pad_multiple
@@ -56,19 +69,11 @@ FANFOLD_WORK Reply lay_out_segments(W& worker, const Context& context, int num_r
       plan.offsets[segment] = end;
       plan.padding[segment] = {static_cast<std::int32_t>(least(row + count, limit)), end};
     }
-    constexpr int kDepth = 8;
-    for (int first = 0; first < owners; first += kDepth) {
-      std::array<std::int32_t, kDepth> rows;
-      FANFOLD_UNROLL
-      for (int i = 0; i < kDepth; ++i)
-        rows[i] = first + i < owners ? count_of(segment, first + i) : 0;
-      FANFOLD_UNROLL
-      for (int i = 0; i < kDepth; ++i) {
-        if (first + i < owners)
-          take(segment, first + i, static_cast<std::int32_t>(least(row, limit)));
-        row += rows[i];
-      }
-    }
+    auto next = static_cast<std::uint32_t>(least(row, limit));
+    for_each_count([&](int owner, std::int32_t each) {
+      take(segment, owner, static_cast<std::int32_t>(next));
+      next = least(next + each, static_cast<std::uint32_t>(limit));
+    });
   }
   if (worker.lane() == 0 && server == plan.rank) {
     plan.summary->num_dropped = dropped;
@@ -97,7 +102,7 @@ FANFOLD_WORK void summarise(W& worker, const Context& context, bool is_direct) {
   PlanSummary& summary = *context.call.plan.summary;
   int top_k = 0;
   int max_tokens = 0;
-  for (int peer = worker.lane(); peer < context.call.num_ranks; peer += W::kLanes) {
+  for_each_in_worker(worker, context.call.num_ranks, [&](int peer) {
     const bool masked = context.masked[peer];
     top_k = most(top_k, masked ? 0 : context.headers()[peer].top_k);
     max_tokens = most(max_tokens, context.num_tokens[peer]);
@@ -105,7 +110,7 @@ FANFOLD_WORK void summarise(W& worker, const Context& context, bool is_direct) {
     summary.num_tokens[peer] = context.num_tokens[peer];
     // With no room, every choice of a masked rank counts as dropped.
     context.call.plan.capacities[peer] = masked ? 0 : context.headers()[peer].capacity;
-  }
+  });
   top_k = largest(worker, top_k);
   max_tokens = largest(worker, max_tokens);
   if (worker.lane() != 0) return;
@@ -134,15 +139,14 @@ FANFOLD_WORK bool agree_on_rows(W& worker, Context& context, std::int32_t* scrat
     const Reply reply = lay_out_segments(
         worker, context, call.num_ranks, call.rank, context.headers()[call.rank], word,
         [&](int segment, int owner, int row) { word(segment, owner) = row; });
-    for (int peer = worker.lane(); peer < call.num_ranks; peer += W::kLanes) {
-      context.windows[peer]->replies[call.rank] = reply;
-    }
+    for_each_in_worker(worker, call.num_ranks,
+                       [&](int peer) { context.windows[peer]->replies[call.rank] = reply; });
     if (call.reports_rows && worker.lane() == 0) call.status->num_rows = reply.rows_needed;
     return true;
   });
   for_each_segment([&](int i) {
-    Window& owner = *context.windows[i % call.num_ranks];
-    owner.first_rows[call.rank * plan.local_segments + i / call.num_ranks] = scratch[i];
+    Window& owner = *context.windows[small_mod(i, call.num_ranks)];
+    owner.first_rows[call.rank * plan.local_segments + small_div(i, call.num_ranks)] = scratch[i];
   });
 
   const bool replied = lead(worker, context, [&] {
@@ -169,10 +173,10 @@ FANFOLD_WORK bool agree_on_rows(W& worker, Context& context, std::int32_t* scrat
 template <Signaller W>
 FANFOLD_WORK void empty_plan(W& worker, const PlanView& plan) {
   worker.sync();
-  for (int segment = worker.lane(); segment < plan.local_segments; segment += W::kLanes) {
+  for_each_in_worker(worker, plan.local_segments, [&](int segment) {
     plan.kept_rows[segment] = 0;
     plan.offsets[segment] = 0;
-  }
+  });
   if (worker.lane() == 0) plan.summary->num_dropped = 0;
 }
 

@@ -1,6 +1,7 @@
 // What lets one source compile for the host and the device.
 #pragma once
 
+#include <cassert>
 #include <cstdint>
 
 #ifdef __CUDACC__
@@ -21,6 +22,8 @@
 #define FANFOLD_UNROLL
 #define FANFOLD_UNROLL_BY(count)
 #endif
+// A small call runs most code once, so it pays for every instruction that it has to fetch.
+#define FANFOLD_ROLLED FANFOLD_UNROLL_BY(1)
 
 namespace fanfold::protocol {
 
@@ -73,6 +76,28 @@ FANFOLD_HD constexpr T ceil_div(T value, T divisor) {
 template <class T>
 FANFOLD_HD constexpr T round_up(T value, T multiple) {
   return ceil_div(value, multiple) * multiple;
+}
+
+inline constexpr int kMaxSmallDividend = 1 << 20;
+
+/// Exact from 0 to that limit, in a third of a GPU's usual instructions. The added half keeps the
+/// quotient further from a whole number than the float division's error of 2 ulp.
+FANFOLD_WORK int small_div(int dividend, int divisor) {
+#ifdef __CUDACC__
+  return __float2int_rz(
+      __fdividef(static_cast<float>(dividend) + 0.5F, static_cast<float>(divisor)));
+#else
+  assert(dividend >= 0 && dividend <= kMaxSmallDividend && divisor > 0);
+  return dividend / divisor;
+#endif
+}
+
+FANFOLD_WORK int small_mod(int dividend, int divisor) {
+  return dividend - small_div(dividend, divisor) * divisor;
+}
+
+FANFOLD_WORK int small_ceil_div(int dividend, int divisor) {
+  return small_div(dividend + divisor - 1, divisor);
 }
 
 }  // namespace fanfold::protocol

@@ -11,9 +11,9 @@ namespace fanfold::protocol {
 template <Signaller W, class SignalAt>
 FANFOLD_WORK void publish(W& worker, int count, std::uint64_t stamp, SignalAt signal_at) {
   worker.release();
-  for (int i = worker.lane(); i < count; i += W::kLanes) {
+  for_each_in_worker(worker, count, [&](int i) {
     if (Signal* signal = signal_at(i)) W::signal(*signal, stamp);
-  }
+  });
 }
 
 /// Publishes this call's stamp on `signal_in(window)` of every peer that is not masked.

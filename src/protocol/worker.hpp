@@ -8,6 +8,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "protocol/call.hpp"
 
@@ -122,10 +123,18 @@ FANFOLD_WORK auto in_one_lane(W& worker, Action action) {
   return worker.from_lane(result, 0);
 }
 
+/// Spreads the indices below `count` over the lanes of one worker.
+template <class W, class Action>
+FANFOLD_WORK void for_each_in_worker(W& worker, int count, Action action) {
+  FANFOLD_ROLLED
+  for (int i = worker.lane(); i < count; i += W::kLanes) action(i);
+}
+
 /// Spreads the indices below `count` over all lanes of a team.
 template <class W, class Action>
 FANFOLD_WORK void for_each_in_team(W& worker, int team_size, int count, Action action) {
   const int first = worker.index_in_team() * W::kLanes + worker.lane();
+  FANFOLD_ROLLED
   for (int i = first; i < count; i += team_size * W::kLanes) action(i);
 }
 
@@ -201,15 +210,17 @@ template <class W, class Load, class Use>
 FANFOLD_WORK void for_each_loaded(W& worker, int count, Load load, Use use) {
   constexpr int kDepth = W::kLanes > 1 ? 4 : 1;
   for (int base = 0; base < count; base += kDepth * W::kLanes) {
-    std::array<decltype(load(0)), kDepth> loaded;
+    std::array<std::decay_t<decltype(load(0))>, kDepth> loaded;
     FANFOLD_UNROLL
     for (int step = 0; step < kDepth; ++step) {
       loaded[step] = load(least(base + step * W::kLanes + worker.lane(), count - 1));
     }
-    FANFOLD_UNROLL
-    for (int step = 0; step < kDepth; ++step) {
-      const int first = base + step * W::kLanes;
-      if (first < count) use(first + worker.lane(), loaded[step]);
+    // The results queue up for one copy of `use`.
+    FANFOLD_ROLLED
+    for (int first = base; first < least(base + kDepth * W::kLanes, count); first += W::kLanes) {
+      use(first + worker.lane(), loaded[0]);
+      FANFOLD_UNROLL
+      for (int step = 1; step < kDepth; ++step) loaded[step - 1] = loaded[step];
     }
   }
 }

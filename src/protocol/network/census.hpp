@@ -85,9 +85,8 @@ FANFOLD_WORK void lay_out_group(W& worker, Context& context, const Errand& erran
     }
     if (server != plan.rank) continue;
     int top_k = 0;
-    for (int rank = worker.lane(); rank < num_ranks; rank += W::kLanes) {
-      top_k = most(top_k, errand.census(rank).header.top_k);
-    }
+    for_each_in_worker(worker, num_ranks,
+                       [&](int rank) { top_k = most(top_k, errand.census(rank).header.top_k); });
     top_k = largest(worker, top_k);
     if (worker.lane() != 0) continue;
     plan.summary->top_k = top_k;
