@@ -67,6 +67,7 @@ class Warp {
     constexpr int kPolls = 128;
     constexpr unsigned kNapNs = 64;
     const protocol::SystemAtomic<std::uint64_t> word(signal.stamp);
+#pragma unroll 1
     for (int i = 0; i < kPolls && word.load(protocol::kRelaxed) != stamp; ++i) __nanosleep(kNapNs);
   }
 

@@ -72,6 +72,9 @@ class Areas {
     return {counts, choices, reinterpret_cast<float*>(choices + max_choices_)};
   }
 
+  /// From one sender's mailbox to the next.
+  [[nodiscard]] FANFOLD_HD int mailbox_words() const { return mailbox_bytes_ / 4; }
+
   /// An owner's tokens, for servers to read.
   [[nodiscard]] FANFOLD_HD std::byte* outbox(Window* owner, std::uint64_t call) const {
     return direct(owner, call) + outbox_at_;

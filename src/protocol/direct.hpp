@@ -60,8 +60,18 @@ FANFOLD_WORK void share_hop(W& worker, Context& context, int hop, int num_parts,
   }
 }
 
+/// Servers that weight their partials need the weights first.
+template <Operation kOperation>
+FANFOLD_WORK int num_hops(const Call& call) {
+  return kOperation == Operation::kFold && call.header.path == Path::kDirectWeighted ? 2 : 1;
+}
+
+FANFOLD_WORK PerRank<Signal>& partials_sent(Window& window, const Context& context) {
+  return window.partials_sent[context.number % 2];
+}
+
 template <Operation kOperation, Mover W>
-FANFOLD_WORK void send_directly(W& worker, Context& context, const Launch& launch) {
+FANFOLD_WORK void send_directly(W& worker, Context& context, const Launch& launch, int hop) {
   // Less than this is quicker for one team than handing over between two.
   constexpr int kPartBytes = 28 << 10;
   const Call& call = context.call;
@@ -72,16 +82,20 @@ FANFOLD_WORK void send_directly(W& worker, Context& context, const Launch& launc
         [&](int i) { mail_value(context, small_div(i, plan.stride), small_mod(i, plan.stride)); });
   };
   const auto finish = [&] {
+    if (hop > 0) {
+      return tell_peers(worker, context,
+                        [&](Window& peer) -> auto& { return partials_sent(peer, context); });
+    }
     if (call.plans && worker.lane() == 0) describe_routing(context);
     send_headers(worker, context, launch);
   };
 
   if constexpr (kOperation == Operation::kFold) {
-    const bool is_weighted = call.header.path == Path::kDirectWeighted;
+    const bool has_weights = hop < num_hops<kOperation>(call) - 1;
     share_hop(
-        worker, context, 0, is_weighted ? 1 : call.num_teams,
+        worker, context, hop, has_weights ? 1 : call.num_teams,
         [&](int part) {
-          if (is_weighted) return mail_values();
+          if (has_weights) return mail_values();
           Dealer dealer(worker, context, part, call.num_teams);
           send_partials(worker, context, dealer);
         },
@@ -93,7 +107,7 @@ FANFOLD_WORK void send_directly(W& worker, Context& context, const Launch& launc
     const int token_parts =
         call.num_payloads == 0 ? 0 : small_ceil_div(plan.num_tokens, most(each, 1));
     share_hop(
-        worker, context, 0, most(routing_parts + token_parts, 1),
+        worker, context, hop, most(routing_parts + token_parts, 1),
         [&](int part) {
           if (part < routing_parts) {
             return worker.with_team_scratch(
@@ -138,11 +152,13 @@ FANFOLD_WORK bool decide_for_rank(W& worker, Context& context, int hop, Decide d
   return true;
 }
 
-/// Run by a whole team. Meets the headers, and makes the plan if this call does.
+/// Run by a whole team. Waits for what the peers sent in a hop, and makes the plan if this call
+/// does.
 template <Operation kOperation, Mover W>
-FANFOLD_WORK bool meet_directly(W& worker, Context& context) {
+FANFOLD_WORK bool meet_directly(W& worker, Context& context, int hop) {
   const Call& call = context.call;
   const bool met = lead(worker, context, [&] {
+    if (hop > 0) return await_peers(worker, context, partials_sent(*call.window, context));
     if (!meet_headers(worker, context)) return false;
     if (call.mask != nullptr && !context.same_path) {
       if (worker.lane() == 0) fail(context, {FaultKind::kNotDirect, call.rank});
@@ -188,43 +204,33 @@ FANFOLD_COLD void fall_back_to_ring(W worker, Context& context, const Launch& la
   if (proceeds) work<kOperation>(worker, context);
 }
 
+/// Sends and waits, once for each hop. True if what has come is for `receive_directly`.
 template <Operation kOperation, Mover W>
-FANFOLD_WORK void receive_directly(W& worker, Context& context, const Launch& launch, int team) {
+FANFOLD_WORK bool make_hops(W& worker, Context& context, const Launch& launch) {
   const Call& call = context.call;
   const bool is_direct = call.header.path != Path::kRing;
-  if (!is_direct && call.mask != nullptr) {
-    if (worker.lane() == 0) fail(context, {FaultKind::kNotDirect, call.rank});
-    return;
-  }
-  if (is_direct && !decide_for_rank(worker, context, 0,
-                                    [&] { return meet_directly<kOperation>(worker, context); })) {
-    return;
-  }
-  if (!is_direct || !context.same_path) {
-    if (call.num_payloads > 0) fall_back_to_ring<kOperation>(worker, context, launch);
-    return;
-  }
-
-  if constexpr (kOperation == Operation::kFold) {
-    if (call.header.path == Path::kDirectWeighted) {
-      const auto signals = [&](Window& window) -> auto& {
-        return window.partials_sent[context.number % 2];
-      };
-      share_hop(
-          worker, context, 1, call.num_teams,
-          [&](int part) {
-            Dealer dealer(worker, context, part, call.num_teams);
-            send_partials(worker, context, dealer);
-          },
-          [&] { tell_peers(worker, context, signals); });
-      const auto await_partials = [&] {
-        return lead(worker, context,
-                    [&] { return await_peers(worker, context, signals(*call.window)); });
-      };
-      if (!decide_for_rank(worker, context, 1, await_partials)) return;
+  FANFOLD_ROLLED
+  for (int hop = 0; is_direct; ++hop) {
+    if (hop > 0 || call.phase != Phase::kReceive) {
+      send_directly<kOperation>(worker, context, launch, hop);
     }
+    const auto meet = [&] { return meet_directly<kOperation>(worker, context, hop); };
+    if (call.phase == Phase::kSend || !decide_for_rank(worker, context, hop, meet)) return false;
+    if (!context.same_path) break;
+    if (hop == num_hops<kOperation>(call) - 1) return true;
   }
+  if (call.phase == Phase::kSend || call.num_payloads == 0) return false;
+  if (call.mask == nullptr) {
+    fall_back_to_ring<kOperation>(worker, context, launch);
+  } else if (worker.lane() == 0) {
+    fail(context, {FaultKind::kNotDirect, call.rank});
+  }
+  return false;
+}
 
+template <Operation kOperation, Mover W>
+FANFOLD_WORK void receive_directly(W& worker, const Context& context, int team) {
+  const Call& call = context.call;
   worker.let_next_launch_start();
   Dealer dealer(worker, context, team, call.num_teams);
   if constexpr (kOperation == Operation::kFold) {
@@ -249,11 +255,8 @@ FANFOLD_WORK void run_direct(W& worker, Context& context, const Launch& launch, 
     if (worker.lane() == 0) context.is_open = is_open;
   }
   worker.sync_team();
-  if (context.is_open) {
-    if (call.phase != Phase::kReceive && call.header.path != Path::kRing) {
-      send_directly<kOperation>(worker, context, launch);
-    }
-    if (call.phase != Phase::kSend) receive_directly<kOperation>(worker, context, launch, team);
+  if (context.is_open && make_hops<kOperation>(worker, context, launch)) {
+    receive_directly<kOperation>(worker, context, team);
   }
   finish_call<kOperation>(worker, context);
 }

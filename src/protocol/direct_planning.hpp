@@ -72,7 +72,7 @@ FANFOLD_WORK void lay_out_all_servers(W& worker, const Context& context) {
       continue;
     }
     const std::int32_t* counts = mail_from(context, 0).counts + first_segment;
-    const std::ptrdiff_t pitch = mail_from(context, 1).counts - mail_from(context, 0).counts;
+    const int pitch = call.areas.mailbox_words();
     const Reply reply = lay_out_segments(
         worker, context, call.num_ranks, server, context.headers()[server],
         [&](int segment, int owner) {

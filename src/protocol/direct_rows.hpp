@@ -111,7 +111,19 @@ FANFOLD_WORK void send_tokens(W& worker, const Context& context, TokenRange rang
   }
 }
 
-/// Writes all rows of this rank from what the owners sent. Those of a masked owner are zero.
+template <Mover W>
+FANFOLD_COLD void zero_rows_of_masked_owners(W worker, const Context& context, Dealer dealer) {
+  const Call& call = context.call;
+  for (int owner = 0; owner < call.num_ranks; ++owner) {
+    const int count = context.masked[owner] ? context.num_tokens[owner] * call.plan.stride : 0;
+    dealer.deal(count, [&](int index) {
+      const int row = local_row(context, owner, index);
+      if (row >= 0) fill_output(worker, call, row, 1, 0);
+    });
+  }
+}
+
+/// Writes all rows of this rank from what the owners sent.
 template <Mover W>
 FANFOLD_WORK void receive_tokens(W& worker, const Context& context, Dealer& dealer) {
   const Call& call = context.call;
@@ -147,13 +159,10 @@ FANFOLD_WORK void receive_tokens(W& worker, const Context& context, Dealer& deal
         call.delivered_values[row] = mail_from(context, owner).values[index];
     });
   }
-  for (int owner = 0; owner < call.num_ranks && call.mask != nullptr; ++owner) {
-    dealer.deal(context.masked[owner] ? context.num_tokens[owner] * stride : 0, [&](int index) {
-      if (const int row = local_row(context, owner, index); row >= 0)
-        fill_output(worker, call, row, 1, 0);
-    });
-  }
-  const int items_per_segment = most(small_div(dealer.hands(), call.plan.local_segments), 1);
+  if (call.mask != nullptr) zero_rows_of_masked_owners(worker, context, dealer);
+  // Few segments may have any padding, so every team gets a share of each.
+  const int items_per_segment =
+      most(small_div(dealer.hands(), call.plan.local_segments), call.num_teams);
   const PaddingItems padding{
       most(small_ceil_div(call.plan.pad_multiple - 1, items_per_segment), 1)};
   dealer.deal(padding.count(call.plan), [&](int index) { padding.zero(worker, call, index); });

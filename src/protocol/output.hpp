@@ -60,6 +60,16 @@ FANFOLD_WORK void scatter(W& worker, const Call& call, const Columns& columns, i
   }
 }
 
+template <Mover W>
+FANFOLD_COLD void fill_scattered(int lane, const Call& call, const Columns& columns,
+                                 std::int64_t first, std::int64_t count, std::uint8_t byte) {
+  FANFOLD_ROLLED
+  for (std::int64_t i = lane; i < count * row_words(columns); i += W::kLanes) {
+    const ScatteredRow row = scattered_row(call, columns, static_cast<int>(first + i % count));
+    row[static_cast<int>(i / count)] = byte * 0x01010101U;
+  }
+}
+
 /// Sets every byte of `count` output rows from `first` on, in all payloads and values.
 template <Mover W>
 FANFOLD_WORK void fill_output(W& worker, const Call& call, std::int64_t first, std::int64_t count,
@@ -68,12 +78,7 @@ FANFOLD_WORK void fill_output(W& worker, const Call& call, std::int64_t first, s
   for (int p = 0; p < call.num_payloads; ++p) {
     const Columns& columns = call.payloads[p];
     if (columns.layout != WordLayout::kRows) {
-      FANFOLD_ROLLED
-      for (std::int64_t i = worker.lane(); i < count * row_words(columns); i += W::kLanes) {
-        scattered_row(call, columns,
-                      static_cast<int>(first + i % count))[static_cast<int>(i / count)] =
-            byte * 0x01010101U;
-      }
+      fill_scattered<W>(worker.lane(), call, columns, first, count, byte);
       continue;
     }
     const std::int64_t together = columns.num_bytes == columns.to_pitch ? count : 1;

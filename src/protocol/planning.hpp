@@ -42,7 +42,7 @@ FANFOLD_WORK Reply lay_out_segments(W& worker, const Context& context, int num_r
         std::array<std::int32_t, kDepth> counts;
         FANFOLD_UNROLL
         for (int i = 0; i < kDepth; ++i)
-          counts[i] = count_of(segment, least(first + i, owners - 1));
+          counts[i] = first + i < owners ? count_of(segment, first + i) : 0;
         FANFOLD_UNROLL
         for (int i = 0; i < kDepth; ++i) {
           if (first + i < owners) use(first + i, counts[i]);
