@@ -66,8 +66,8 @@ FANFOLD_WORK int num_hops(const Call& call) {
   return kOperation == Operation::kFold && call.header.path == Path::kDirectWeighted ? 2 : 1;
 }
 
-FANFOLD_WORK PerRank<Signal>& partials_sent(Window& window, const Context& context) {
-  return window.partials_sent[context.number % 2];
+FANFOLD_WORK PerRank<Signal>& hop_signals(Window& window, const Context& context, int hop) {
+  return (hop == 0 ? window.headers_sent : window.partials_sent)[context.number % 2];
 }
 
 template <Operation kOperation, Mover W>
@@ -81,13 +81,15 @@ FANFOLD_WORK void send_directly(W& worker, Context& context, const Launch& launc
         worker, call.team_size, call.choice_values == nullptr ? 0 : plan.num_tokens * plan.stride,
         [&](int i) { mail_value(context, small_div(i, plan.stride), small_mod(i, plan.stride)); });
   };
-  const auto finish = [&] {
-    if (hop > 0) {
-      return tell_peers(worker, context,
-                        [&](Window& peer) -> auto& { return partials_sent(peer, context); });
-    }
+  // The worker that is least likely to have rows writes these, so that they are there by the end.
+  const auto send_headers = [&] {
+    if (worker.index_in_team() != (call.plans ? 0 : call.team_size - 1)) return;
     if (call.plans && worker.lane() == 0) describe_routing(context);
-    send_headers(worker, context, launch);
+    write_headers(worker, context, launch);
+  };
+  const auto finish = [&] {
+    tell_peers(worker, context,
+               [&](Window& peer) -> auto& { return hop_signals(peer, context, hop); });
   };
 
   if constexpr (kOperation == Operation::kFold) {
@@ -95,6 +97,7 @@ FANFOLD_WORK void send_directly(W& worker, Context& context, const Launch& launc
     share_hop(
         worker, context, hop, has_weights ? 1 : call.num_teams,
         [&](int part) {
+          if (hop == 0 && part == 0) send_headers();
           if (has_weights) return mail_values();
           Dealer dealer(worker, context, part, call.num_teams);
           send_partials(worker, context, dealer);
@@ -110,9 +113,12 @@ FANFOLD_WORK void send_directly(W& worker, Context& context, const Launch& launc
         worker, context, hop, most(routing_parts + token_parts, 1),
         [&](int part) {
           if (part < routing_parts) {
-            return worker.with_team_scratch(
-                [&](std::int32_t* scratch) { mail_routing(worker, context, scratch); });
+            return worker.with_team_scratch([&](std::int32_t* scratch) {
+              mail_routing(worker, context, scratch);
+              send_headers();
+            });
           }
+          if (part == 0) send_headers();
           const int first = (part - routing_parts) * each;
           send_tokens(worker, context, {first, least(first + each, plan.num_tokens)});
           if (part == 0) mail_values();
@@ -158,7 +164,7 @@ template <Operation kOperation, Mover W>
 FANFOLD_WORK bool meet_directly(W& worker, Context& context, int hop) {
   const Call& call = context.call;
   const bool met = lead(worker, context, [&] {
-    if (hop > 0) return await_peers(worker, context, partials_sent(*call.window, context));
+    if (hop > 0) return await_peers(worker, context, hop_signals(*call.window, context, hop));
     if (!meet_headers(worker, context)) return false;
     if (call.mask != nullptr && !context.same_path) {
       if (worker.lane() == 0) fail(context, {FaultKind::kNotDirect, call.rank});

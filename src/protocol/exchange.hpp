@@ -71,7 +71,10 @@ FANFOLD_WORK void work(W& worker, const Context& context) {
 /// Run by a team's first worker. True if the ranks agree and the context is ready for `work`.
 template <Operation kOperation, Mover W>
 FANFOLD_WORK bool open_ring(W& worker, Context& context, const Launch& launch) {
-  if (context.ticket == 0) send_headers(worker, context, launch);
+  if (context.ticket == 0) {
+    write_headers(worker, context, launch);
+    publish_headers(worker, context);
+  }
   if (!meet_headers(worker, context)) return false;
   cut_ring<kOperation>(worker, context);
   return true;

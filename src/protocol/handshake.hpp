@@ -99,23 +99,22 @@ FANFOLD_WORK void describe_inputs(Call& call) {
   if (call.operation == Operation::kFold && !summary.has_rows) call.header.lacks_values = false;
 }
 
-/// Writes the headers and publishes them, with `counts_sent` too if the counts are written.
 template <Signaller W>
-FANFOLD_WORK void send_headers(W& worker, const Context& context, const Launch& launch,
-                               bool with_counts = false) {
+FANFOLD_WORK void write_headers(W& worker, const Context& context, const Launch& launch) {
   const Call& call = context.call;
-  const std::uint64_t copy = context.number % 2;
   worker.sync();
   for_each_in_worker(worker, call.num_ranks, [&](int peer) {
     if (context.masked[peer]) return;
-    Header& header = context.windows[peer]->headers[copy][call.rank];
+    Header& header = context.windows[peer]->headers[context.number % 2][call.rank];
     header = call.header;
     if (call.lends) header.lent = launch.lent_as[peer];
   });
-  tell_peers(worker, context, [&](Window& window) -> auto& { return window.headers_sent[copy]; });
-  for_each_in_worker(worker, with_counts ? call.num_ranks : 0, [&](int peer) {
-    W::signal(context.windows[peer]->counts_sent[call.rank], stamp_of(context.number));
-  });
+}
+
+template <Signaller W>
+FANFOLD_WORK void publish_headers(W& worker, const Context& context) {
+  tell_peers(worker, context,
+             [&](Window& peer) -> auto& { return peer.headers_sent[context.number % 2]; });
 }
 
 /// Runs in one lane.

@@ -225,7 +225,13 @@ FANFOLD_WORK void run_planning(W& worker, Context& context, const Launch& launch
   if (speaks) {
     add_up_tiles(worker, context,
                  [&](int segment, int count) { send_count(context, segment, count); });
-    if (leads) send_headers(worker, context, launch, true);
+    if (leads) {
+      write_headers(worker, context, launch);
+      publish_headers(worker, context);
+      for_each_in_worker(worker, call.num_ranks, [&](int peer) {
+        W::signal(context.windows[peer]->counts_sent[call.rank], stamp_of(context.number));
+      });
+    }
   }
   number_tile(worker, context, stretch, [](int /*token*/, int /*k*/, std::uint32_t /*packed*/) {});
   if (speaks && leads) {
