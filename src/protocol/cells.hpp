@@ -54,8 +54,7 @@ FANFOLD_WORK void deal_cells(Dealer& dealer, const Batches& batches, Take take) 
   constexpr int kGrainBytes = 1024;
   const int rows = batches.count * batches.num_tokens;
   if (rows == 0 || batches.row_bytes == 0) return;
-  // A server finds nothing to do in many of its owners' tokens.
-  const int wanted = batches.count > 1 ? dealer.hands() * 3 / 2 : dealer.hands();
+  const int wanted = dealer.hands();
   const int grains = ceil_div(batches.row_bytes, kGrainBytes);
   const int piece_grains = small_ceil_div(grains, most(small_div(wanted, rows), 1));
   const int pieces = small_ceil_div(grains, piece_grains);

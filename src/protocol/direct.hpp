@@ -26,13 +26,18 @@ FANFOLD_WORK void choose_path(W& worker, Context& context) {
   if (worker.lane() == 0 && !(summary.is_direct && fits)) call.header.path = Path::kRing;
 }
 
-/// Run by one worker, once the plan is made.
+/// Run by one worker, once the plan is made. Until headers say otherwise, peers follow the plan.
 template <Mover W>
 FANFOLD_WORK void read_batches(W& worker, Context& context) {
   const PlanSummary& summary = *context.call.plan.summary;
+  // Read first, so that all loads are in flight together.
+  const int max_tokens = summary.max_tokens;
+  const bool is_direct = summary.is_direct;
   for_each_in_worker(worker, context.call.num_ranks,
                      [&](int peer) { context.num_tokens[peer] = summary.num_tokens[peer]; });
-  if (worker.lane() == 0) context.max_tokens = summary.max_tokens;
+  if (worker.lane() != 0) return;
+  context.max_tokens = max_tokens;
+  context.same_path = is_direct;
 }
 
 /// Teams take the parts of a hop by ticket, so it never waits for a team that has not started.
@@ -143,9 +148,9 @@ FANFOLD_WORK bool decide_for_rank(W& worker, Context& context, int hop, Decide d
         worker.release_to_rank();
         if (worker.lane() == 0) W::signal(decided, stamp);
       } else {
-        if (!await(worker, context, &decided, 1, stamp, call.rank)) return false;
+        const bool has_come = worker.ballot(!arrives_soon<W>(decided, stamp)) == 0;
+        if (!has_come && !await(worker, context, &decided, 1, stamp, call.rank)) return false;
         if (call.mask != nullptr) read_mask(worker, context);
-        if (worker.lane() == 0) context.same_path = !call.plans || call.plan.summary->is_direct;
       }
       if (call.plans) read_batches(worker, context);
       return true;

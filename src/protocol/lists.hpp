@@ -33,9 +33,9 @@ FANFOLD_WORK const std::byte* lent_row(const Context& context, int rank, std::in
 /// The signal that tells the server of `list` about this owner's chunk.
 FANFOLD_WORK Signal& post_signal(const Context& context, int chunk, int list) {
   const Geometry& geometry = context.geometry;
-  Window& server = *context.windows[list / geometry.shares];
-  return server
-      .posted[geometry.slot(chunk)][context.call.rank * geometry.shares + list % geometry.shares];
+  Window& server = *context.windows[small_div(list, geometry.shares)];
+  return server.posted[geometry.slot(chunk)]
+                      [context.call.rank * geometry.shares + small_mod(list, geometry.shares)];
 }
 
 /// Finds each choice's row and list, and leaves each list's length in its cursor.
@@ -50,10 +50,13 @@ FANFOLD_WORK void route_choices(W& worker, const Context& context, const Chunk& 
   worker.sync();
   for_each_loaded(
       worker, count,
-      [&](int i) { return plan.known_route(chunk.first_token + i / top_k, i % top_k); },
+      [&](int i) {
+        return plan.known_route(chunk.first_token + small_div(i, top_k), small_mod(i, top_k));
+      },
       [&](int i, Route route) {
         if (i >= count) return;
-        const int list = route.rank < 0 ? kNoList : route.rank * shares + i / top_k % shares;
+        const int share = small_mod(small_div(i, top_k), shares);
+        const int list = route.rank < 0 ? kNoList : route.rank * shares + share;
         scratch.rows[i] = route.row;
         scratch.lists[i] = static_cast<std::uint8_t>(list);
         if (list != kNoList) TeamAtomic<std::int32_t>(scratch.cursors[list]).fetch_add(1, kRelaxed);
@@ -128,8 +131,8 @@ FANFOLD_WORK void write_lists(W& worker, const Context& context, const Chunk& ch
   for (int base = 0; base < count; base += W::kLanes) {
     const bool present = base + worker.lane() < count;
     const int i = least(base + worker.lane(), count - 1);
-    const int token = i / geometry.top_k;
-    const int k = i % geometry.top_k;
+    const int token = small_div(i, geometry.top_k);
+    const int k = small_mod(i, geometry.top_k);
     const int list = present && scratch.lists[i] != kNoList ? scratch.lists[i] : -1;
 
     Entry entry{scratch.rows[i], 1.0F, static_cast<std::uint16_t>(token), 0, 0, false, false};
@@ -167,7 +170,7 @@ FANFOLD_WORK void write_lists(W& worker, const Context& context, const Chunk& ch
             1.0F, entry.token, !siblings.any_routed && a == call.num_addends - 1};
       }
       if (adds) {
-        Addend addend = addend_for(context, chunk.index, list / geometry.shares, entry);
+        Addend addend = addend_for(context, chunk.index, small_div(list, geometry.shares), entry);
         addend.last = !siblings.any_routed_later;
         addends[index] = addend;
       }

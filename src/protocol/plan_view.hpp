@@ -136,12 +136,12 @@ struct PlanView {
   }
 
   /// Its loads do not hang on branches, so that several routes can be in flight at once.
-  [[nodiscard]] FANFOLD_HD Route route(int token, int k) const {
+  [[nodiscard]] FANFOLD_WORK Route route(int token, int k) const {
     const std::uint32_t packed = k < stride ? choice(token, k) : kNoChoice;
     Place place = Place::of(packed == kNoChoice ? 0 : packed);
     place.number += tile_start(token >> tile_shift, place.group);
     place = in_segment(place);
-    const auto server = static_cast<int>(place.group / static_cast<std::uint32_t>(local_segments));
+    const auto server = small_div(static_cast<int>(place.group), local_segments);
     const std::int64_t row = std::int64_t{first_rows[place.group]} + place.number;
     const bool kept =
         row < limit(capacities[server], static_cast<int>(place.group) - server * local_segments);
@@ -149,7 +149,7 @@ struct PlanView {
   }
 
   /// As `route`, for a batch whose routes may have come from another domain.
-  [[nodiscard]] FANFOLD_HD Route known_route(int token, int k) const {
+  [[nodiscard]] FANFOLD_WORK Route known_route(int token, int k) const {
     return routes == nullptr ? route(token, k) : routes[token * stride + k];
   }
 

@@ -100,8 +100,8 @@ template <Operation kOperation, Mover W>
 [[nodiscard]] FANFOLD_WORK bool serve(W& worker, const Context& context, int chunk, int index) {
   const Call& call = context.call;
   const Geometry& geometry = context.geometry;
-  const int owner = (call.rank + index) % call.num_ranks;
-  const int share = index / call.num_ranks;
+  const int owner = small_mod(call.rank + index, call.num_ranks);
+  const int share = small_div(index, call.num_ranks);
   if (std::int64_t{chunk} * geometry.chunk_tokens >= context.num_tokens[owner]) return true;
 
   const int slot = geometry.slot(chunk);

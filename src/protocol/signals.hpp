@@ -81,6 +81,18 @@ FANFOLD_COLD Wait await_slowly(const Context& context, Signal& signal, std::uint
   }
 }
 
+/// Polls for a while without pausing, which saves a trip to memory once the stamp is there. Only
+/// for a worker whose team is idle, since acquiring empties the cache that they share.
+template <Signaller W>
+FANFOLD_WORK bool arrives_soon(Signal& signal, std::uint64_t stamp) {
+  constexpr int kPolls = W::kLanes > 1 ? 64 : 0;
+  FANFOLD_ROLLED
+  for (int i = 0; i < kPolls; ++i) {
+    if (W::acquire(signal) == stamp) return true;
+  }
+  return false;
+}
+
 /// Waits for `stamp` on `count` signals, `per_peer` of them from each peer from `first_peer` on.
 /// False means that the rank has failed, and what the signals guard must not be touched.
 template <Signaller W>
@@ -108,7 +120,9 @@ template <Signaller W>
   for (int peer = worker.lane(); peer < context.call.num_ranks && !failed; peer += W::kLanes) {
     if (context.masked[peer] || W::acquire(signals[peer]) == stamp) continue;
     if (start == 0) start = W::now_ns();
-    const Wait wait = await_slowly<W>(context, signals[peer], stamp, peer, start);
+    const Wait wait = arrives_soon<W>(signals[peer], stamp)
+                          ? Wait::kArrived
+                          : await_slowly<W>(context, signals[peer], stamp, peer, start);
     failed = wait == Wait::kFailed;
     if (wait == Wait::kMasked) context.masked[peer] = true;
     if (waited_ns != nullptr) {
