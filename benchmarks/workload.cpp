@@ -193,9 +193,10 @@ void Session::make(const std::string& call, int rank) {
         Payload{{DType::kFloat8E4M3, hidden}, arrays.x.get(), arrays.rows.get()},
         Payload{scales, arrays.y.get(), arrays.row_gradients.get()}};
     group.dispatch(plan, {payloads}, stream);
-  } else if (call == "quantised") {
-    group.dispatch(plan, {tokens, {}, {Quantisation::kBlockFp8, arrays.row_gradients.get()}},
-                   stream);
+  } else if (call == "quantised" || call == "quantised-columns") {
+    const WordLayout layout = call == "quantised" ? WordLayout::kRows : WordLayout::kColumns;
+    group.dispatch(
+        plan, {tokens, {}, {Quantisation::kBlockFp8, arrays.row_gradients.get(), layout}}, stream);
   } else if (call == "combine" || call == "weighted" || call == "round-trip") {
     group.combine(
         plan, {{format, arrays.rows.get(), arrays.y.get()}, call == "weighted" ? weights : nullptr},
