@@ -28,8 +28,12 @@ if(FANFOLD_CUDA)
   find_library(NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_ROOT}/lib64)
   if(NCCL_LIBRARY)
     target_sources(fanfold_tests PRIVATE nccl_test.cpp)
-    target_link_libraries(fanfold_tests PRIVATE ${NCCL_LIBRARY} CUDA::cudart_static)
+    target_link_libraries(fanfold_tests PRIVATE ${NCCL_LIBRARY})
   endif()
+  # After the NCCL test, which cannot fork once CUDA has started.
+  target_sources(fanfold_tests PRIVATE division_test.cu)
+  target_link_libraries(fanfold_tests PRIVATE CUDA::cudart_static)
+  target_compile_options(fanfold_tests PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
 endif()
 
 # The scheduler has a single thread, so ThreadSanitizer would only slow it down.
