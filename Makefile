@@ -24,7 +24,8 @@ test-python: .venv/installed .venv/test-group
 	.venv/bin/python -m pytest
 
 # As a user would: the wheels, and the committed tree by its git URL, each in a new environment.
-test-install: wheels
+# The build for this machine comes first, and must leave no trace in them.
+test-install: .venv/installed wheels
 	$(call install_and_demo,dist/*.whl)
 	$(call install_and_demo,git+file://$(CURDIR) 'git+file://$(CURDIR)#subdirectory=compat')
 
@@ -62,7 +63,8 @@ endef
 define install_and_demo
 	home=$$(mktemp -d) && trap 'rm -rf $$home' EXIT && $(PYTHON) -m venv $$home && \
 	  $$home/bin/pip install --quiet $(1) && cd $$home && \
-	  bin/fanfold info && bin/fanfold demo && bin/python -c 'import deep_ep; deep_ep.HybridEPBuffer'
+	  bin/fanfold info | grep '$(if $(shell command -v nvcc),built for 80.*120,not built)' && \
+	  bin/fanfold demo && bin/python -c 'import deep_ep; deep_ep.HybridEPBuffer'
 endef
 
 .venv/pyvenv.cfg:
@@ -74,6 +76,6 @@ endef
 	touch $@
 
 .venv/installed: .venv/build-group $(SOURCES)
-	$(PIP) --no-build-isolation --editable . -C cmake.define.$(TARGET)
+	$(PIP) --no-build-isolation --editable . -C build-dir=build/editable -C cmake.define.$(TARGET)
 	$(PIP) --no-build-isolation --editable compat
 	touch $@
