@@ -18,6 +18,22 @@ FANFOLD_WORK void send_count(const Context& context, int segment, std::int32_t c
   server.counts[small_mod(segment, call.plan.local_segments) * call.num_ranks + call.rank] = count;
 }
 
+/// Calls `use(owner, count_from(owner))` in order, with several loads in flight.
+template <class CountFrom, class Use>
+FANFOLD_WORK void for_each_count(int owners, CountFrom count_from, Use use) {
+  constexpr int kDepth = 8;
+  FANFOLD_ROLLED
+  for (int first = 0; first < owners; first += kDepth) {
+    std::array<std::int32_t, kDepth> counts;
+    FANFOLD_UNROLL
+    for (int i = 0; i < kDepth; ++i) counts[i] = first + i < owners ? count_from(first + i) : 0;
+    FANFOLD_UNROLL
+    for (int i = 0; i < kDepth; ++i) {
+      if (first + i < owners) use(first + i, counts[i]);
+    }
+  }
+}
+
 /// Places the segments of `server`, whose header is given, and calls `take(local segment, owner,
 /// its first row)`. Rows past the capacity do not exist, so every figure that is kept fits 32 bits.
 template <Signaller W, class CountOf, class Take>
@@ -35,22 +51,9 @@ FANFOLD_WORK Reply lay_out_segments(W& worker, const Context& context, int num_r
   for (int base = 0; base < plan.local_segments; base += W::kLanes) {
     const int segment = base + worker.lane();
     const int owners = segment < plan.local_segments ? num_ranks : 0;
-    const auto for_each_count = [&](auto use) {
-      constexpr int kDepth = 8;
-      FANFOLD_ROLLED
-      for (int first = 0; first < owners; first += kDepth) {
-        std::array<std::int32_t, kDepth> counts;
-        FANFOLD_UNROLL
-        for (int i = 0; i < kDepth; ++i)
-          counts[i] = first + i < owners ? count_of(segment, first + i) : 0;
-        FANFOLD_UNROLL
-        for (int i = 0; i < kDepth; ++i) {
-          if (first + i < owners) use(first + i, counts[i]);
-        }
-      }
-    };
+    const auto count_from = [&](int owner) { return count_of(segment, owner); };
     std::int64_t count = 0;
-    for_each_count([&](int /*owner*/, std::int32_t each) { count += each; });
+    for_each_count(owners, count_from, [&](int /*owner*/, std::int32_t each) { count += each; });
     // Most counts are small, and then a 32-bit remainder is far quicker.
     const std::int64_t rest = count >> 32 == 0
                                   ? static_cast<std::uint32_t>(count) % plan.pad_multiple
@@ -70,7 +73,7 @@ FANFOLD_WORK Reply lay_out_segments(W& worker, const Context& context, int num_r
       plan.padding[segment] = {static_cast<std::int32_t>(least(row + count, limit)), end};
     }
     auto next = static_cast<std::uint32_t>(least(row, limit));
-    for_each_count([&](int owner, std::int32_t each) {
+    for_each_count(owners, count_from, [&](int owner, std::int32_t each) {
       take(segment, owner, static_cast<std::int32_t>(next));
       next = least(next + each, static_cast<std::uint32_t>(limit));
     });
