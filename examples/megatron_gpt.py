@@ -72,7 +72,6 @@ def train(dispatcher: dict[str, str]) -> list[float]:
 
 def main() -> None:
     shares_gpus = int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count()
-    os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", str(int(shares_gpus)))
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     dist.init_process_group("gloo" if shares_gpus else "nccl")
     parallel_state.initialize_model_parallel(expert_model_parallel_size=dist.get_world_size())

@@ -6,6 +6,7 @@ import pathlib
 import signal
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -103,6 +104,20 @@ def test_shared_memory_has_no_name_is_private_and_goes_with_its_group():
         return len(new), modes, len(shared_mappings()) - before
 
     assert in_processes(2, task) == [(4, {0o600}, 0)] * 2
+
+
+@pytest.mark.parametrize("domain_size", [None, 1])
+def test_a_closed_group_lets_go_of_its_process_group(domain_size):
+    """gloo's threads end only with their group, and can abort an interpreter that is exiting."""
+
+    def task(_rank):
+        ranks = weakref.ref(dist.new_group())
+        with fanfold.Group(ranks(), "cpu", domain_size=domain_size) as group:
+            registered = group.empty(10)
+        dist.destroy_process_group(ranks())
+        return ranks(), registered.numel()
+
+    assert in_processes(2, task) == [(None, 10)] * 2
 
 
 @pytest.mark.parametrize("domain_size", [None, 1])
