@@ -59,13 +59,22 @@ def test_any_round_trip_is_exact(world):
     check()
 
 
-@pytest.mark.parametrize("dtype", SUMMED, ids=str)
-@pytest.mark.parametrize("weighted", [False, True], ids=["plain", "weighted"])
-def test_model_sized_rows_pass_through_the_ring_many_times(world, dtype, weighted):
+def verify_model_sized_rows(world, dtype, weighted):
     case = Case(
         world.spread(150, 90), 7168, 4, 6, dtype, 8, routing_kind="distinct", weighted=weighted
     )
     case.verify(world, window_bytes=2 << 20, sms=2)
+
+
+@pytest.mark.parametrize("weighted", [False, True], ids=["plain", "weighted"])
+def test_model_sized_rows_pass_through_the_ring_many_times(world, weighted):
+    verify_model_sized_rows(world, torch.bfloat16, weighted)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("weighted", [False, True], ids=["plain", "weighted"])
+def test_model_sized_rows_of_other_types(few, dtype, weighted):
+    verify_model_sized_rows(few, dtype, weighted)
 
 
 def test_row_order_is_expert_then_rank_then_token_then_choice(few):
