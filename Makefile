@@ -10,12 +10,15 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 unexport MAKEFLAGS
 PIP := .venv/bin/python -m pip install --quiet
 
-.PHONY: demo test test-cpp test-python test-install wheels sanitize lint format clean
+.PHONY: demo test test-full test-cpp test-python test-install wheels sanitize lint format clean
 
 demo: .venv/installed
 	.venv/bin/fanfold demo
 
 test: test-cpp test-python
+
+test-full: test-cpp .venv/installed .venv/test-group
+	.venv/bin/python -m pytest -m ''
 
 test-cpp: .venv/build-group
 	$(call ctest,default)
@@ -41,6 +44,7 @@ lint: .venv/installed .venv/test-group .venv/lint-group
 	@.venv/bin/clang-format --dry-run --Werror $(CXX_FILES)
 	.venv/bin/ruff format --check
 	.venv/bin/ruff check
+	cp build/editable/python/_core.pyi python/fanfold
 	.venv/bin/mypy
 	.venv/bin/cmake --preset default -B build/lint -DFANFOLD_PYTHON=ON \
 	  -Dnanobind_DIR=$$(.venv/bin/python -m nanobind --cmake_dir)

@@ -7,6 +7,7 @@ import torch
 from common import RANKS, prepare
 
 import fanfold
+from fanfold._gradients import FORWARD
 from fanfold.cli.bench.shapes import SHAPES, Shape
 from fanfold.cli.bench.timing import time_call
 from fanfold.cli.traffic import PAD_MULTIPLE
@@ -43,7 +44,9 @@ def compare(shape: Shape, sms: int, repeats: int) -> None:
                 ),
                 "with a placement": lambda: group.dispatch(x, placed),
                 # What autograd runs for a weighted combine.
-                "weighted backward": lambda: group._endpoint.scale(plan, x, rows, weights),
+                "weighted backward": lambda: group._eager.combine_backward(
+                    x, plan, rows, weights, FORWARD
+                ),
             },
             "combine": {
                 "plain": lambda: group.combine(rows, plan),

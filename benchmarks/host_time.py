@@ -18,12 +18,14 @@ def main() -> None:
         rows, plan = group.dispatch(x, ids, 64, 32, capacity)
         names = {"group": group, "x": x, "ids": ids, "capacity": capacity, "rows": rows}
         names |= {"plan": plan, "weights": mine.weights, "leaf": rows.clone().requires_grad_()}
+        names["tracked"] = x.clone().requires_grad_()
         for call in (
             "group.dispatch(x, ids, 64, 32, capacity)",
             "group.dispatch(x, plan)",
             "group.combine(rows, plan)",
             "group.combine(rows, plan, weights)",
             "group.combine(leaf, plan)",
+            "group.dispatch(tracked, plan)",
         ):
             times = timeit.repeat(
                 call, torch.cuda.synchronize, repeat=9, number=CALLS, globals=names

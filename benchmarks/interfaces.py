@@ -44,7 +44,7 @@ class Rank:
         return round_trip
 
     def compiled(self) -> RoundTrip:
-        return torch.compile(self.native(), fullgraph=True, backend="aot_eager")
+        return torch.compile(self.native(), fullgraph=True)
 
     def hybrid(self) -> RoundTrip:
         shape, (_, ids, weights, capacity) = self.shape, self.mine

@@ -11,6 +11,7 @@ from reference import assert_same_bits
 
 #: That of the running test's world.
 DOMAIN_SIZE = None
+ID_TYPES = [getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 
 
 def random_rows(count, width, dtype, seed):

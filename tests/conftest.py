@@ -43,10 +43,11 @@ _WORLDS = _ONE_DOMAIN | _DOMAINS_OF_ONE | _TOPOLOGIES
 
 
 def _params(*names):
-    return [
-        pytest.param(_WORLDS[name], id=name, marks=[pytest.mark.gpu] if "gpu" in name else [])
-        for name in names
-    ]
+    def marks(name):
+        is_repeat = name in _TOPOLOGIES and not name.endswith("2x2")
+        return [pytest.mark.gpu] * ("gpu" in name) + [pytest.mark.slow] * is_repeat
+
+    return [pytest.param(_WORLDS[name], id=name, marks=marks(name)) for name in names]
 
 
 @pytest.fixture(scope="session", params=_params(*_ONE_DOMAIN, *_TOPOLOGIES))

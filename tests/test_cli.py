@@ -1,12 +1,13 @@
 """The commands, as a user runs them."""
 
+import argparse
 import json
 
 import numpy as np
 import pytest
 
 import fanfold
-from fanfold.cli import main
+from fanfold.cli import main, routing
 from worlds import torchrun, torchrun_on_nodes
 
 SMALL = ["--tokens", "40", "--hidden", "136", "--experts", "8", "--topk", "3"]
@@ -85,6 +86,32 @@ def test_a_routing_file_of_any_integer_type_and_byte_order(tmp_path):
     path = tmp_path / "routing.npz"
     np.savez_compressed(path, topk_ids=np.asfortranarray(IDS.astype(">i2")), num_experts=[4])
     assert main(["demo", "--device", "cpu", "--routing", str(path)]) == 0
+
+
+def read_routing(path, experts=None, layer=None):
+    options = argparse.Namespace(routing=path, experts=experts, topk=None, layer=layer)
+    return routing.choose(options, 64, 2)
+
+
+@pytest.mark.parametrize("dense", [0, -1])
+@pytest.mark.parametrize("suffix", [".npy", ".npz"])
+def test_ids_of_every_layer_with_dense_ones_among_them(tmp_path, suffix, dense):
+    path, ids = tmp_path / f"routing{suffix}", np.stack([0 * IDS + dense] * 3 + [IDS], 1)
+    np.save(path, ids) if suffix == ".npy" else np.savez(path, topk_ids=ids)
+    assert (
+        read_routing(path, 4).ids.tolist() == read_routing(path, 4, 3).ids.tolist() == IDS.tolist()
+    )
+    with pytest.raises(ValueError, match="layer 1 is dense; the first with experts is 3"):
+        read_routing(path, 4, 1)
+    with pytest.raises(ValueError, match="--experts"):
+        read_routing(path)
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".npz"])
+def test_loads_with_dense_layers(tmp_path, suffix):
+    path, loads = tmp_path / f"loads{suffix}", np.array([[0, 0, 0, 0]] * 3 + [[1, 2, 3, 4]])
+    np.save(path, loads) if suffix == ".npy" else np.savez(path, tokens_per_expert=loads)
+    assert read_routing(path, 4).loads.tolist() == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(

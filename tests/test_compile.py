@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+from torch._dynamo.exc import Unsupported
 from torch.utils.checkpoint import checkpoint
 
 import fanfold
 from cases import Case
-from fanfold import _compiled
+from fanfold import _operators
 from test_autograd import check_gradients, layer
+from worlds import Processes, assert_raised, outcome_of
 
 
 def compiled(function, backend="aot_eager"):
@@ -91,11 +93,155 @@ def test_the_operators_pass_opcheck(device):
     ids = case.routings[0].to(device)
     (rows, values), plan = group.dispatch(x, ids, 3, capacity=12, values=weights)
     rows, values = (array.detach().requires_grad_() for array in (rows, values))
-    fields, storage, table = named = group._compiled()._naming(plan)
-    for operator, arguments in (
-        (_compiled.plan_op, (fields, storage.clone(), table, ids, [x.detach()], 0, None)),
-        (_compiled.fan_out_op, (*named, [x, ids], weights, 0, 0, None)),
-        (_compiled.fold_op, (*named, rows, weights, values, [x], False)),
-        (_compiled.scale_op, (*named, x.detach(), rows.detach(), weights.detach())),
+    naming = group._number, list(plan._spec)
+    stored, plain = (
+        (*naming, plan._storage, None),
+        (None, "rows", None, None, None, None, True, True),
+    )
+    untracked = (
+        *stored,
+        rows.detach(),
+        weights.detach(),
+        values.detach(),
+        [x.detach()],
+        False,
+        None,
+        None,
+        False,
+    )
+    for operator, arguments, is_repeatable in (
+        (_operators.combine_op, untracked, True),
+        (
+            _operators.dispatch_op,
+            (*stored, [x.detach(), ids], weights.detach(), 0, *plain[:-1], False),
+            True,
+        ),
+        (_operators.dispatch_op, (*naming, ids, None, [x], weights, 1 << 20, *plain), False),
+        (_operators.dispatch_op, (*stored, [x, ids], weights, 0, *plain), False),
+        (
+            _operators.combine_op,
+            (*stored, rows, weights, values, [x], False, None, None, True),
+            False,
+        ),
+        (
+            _operators.combine_backward_op,
+            (*stored, x.detach(), rows.detach(), weights.detach(), None, 0),
+            True,
+        ),
     ):
-        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+        # The last check compares two runs, so it cannot apply to outputs that number the call.
+        checks = "test_schema", "test_autograd_registration", "test_faketensor"
+        checks += ("test_aot_dispatch_dynamic",) * is_repeatable
+        results = torch.library.opcheck(operator, arguments, test_utils=checks)
+        assert set(results.values()) == {"SUCCESS"}
+
+
+def test_inductor_keeps_the_calls_of_a_rank_without_tokens(processes):
+    def residual(case, group, x, weights):
+        return x + layer(case, group, x, weights)
+
+    case = Case((5, 0), 8, dtype=torch.float32, capacity=16, weighted=True)
+    check_gradients(processes, case, lambda *a: compiled(residual, "inductor")(*a) - a[2])
+
+
+def test_calls_whose_results_are_unused_are_kept_in_order(processes):
+    def step(group, x, ids):
+        rows, plan = group.dispatch(x, ids, 2, capacity=4)
+        group.dispatch(x[:, :1], plan)
+        y = group.combine(rows, plan)
+        group.dispatch(ids, plan)
+        return y
+
+    def body(group):
+        x = torch.ones(2, 4, device=group.device)
+        ids = torch.tensor([[0], [1]], device=group.device)
+        return (compiled(step, "inductor") if group.rank else step)(group, x, ids).unique().tolist()
+
+    assert processes.run(2, body) == [[1], [1]]
+
+
+WRONG = {
+    "too many tokens": lambda group, x, ids: (
+        x + group.combine(*group.dispatch(x, ids[1:], 2, capacity=4))
+    ),
+    "no tensor": lambda group, x, ids: group.dispatch(None, ids, 2, capacity=4),
+    "too many arrays": lambda group, x, ids: group.dispatch((x,) * 9, ids, 2, capacity=4)[0],
+    "a module's check": lambda group, x, ids: group.experts(x[:, :4], ids, ids.float()),
+}
+
+
+@pytest.mark.parametrize("name", WRONG)
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("on_all", [False, True], ids=["one rank", "all ranks"])
+def test_a_wrong_call_in_compiled_code_counts_once(name, fullgraph, on_all):
+    def body(group):
+        torch.compiler.reset()
+        x, ids = torch.ones(2, 8), torch.tensor([[0], [1]])
+        group.experts = fanfold.nn.Experts(group, 2, 8, 8, capacity=16)
+        wrong = WRONG[name]
+        if group.rank == 1:
+            wrong = torch.compile(wrong, fullgraph=fullgraph, backend="aot_eager")
+        if group.rank == 1 or on_all:
+            # With fullgraph, PyTorch turns what goes wrong while tracing into an error of its own.
+            with pytest.raises((ValueError, TypeError, *[Unsupported] * fullgraph)):
+                wrong(group, x, ids)
+        return group.combine(*group.dispatch(x, ids, 2, capacity=4)).unique().tolist()
+
+    for outcome in Processes("cpu").run(2, outcome_of(body)):
+        if on_all:
+            assert outcome == [1]
+        else:
+            assert_raised(outcome, fanfold.MismatchError, "rank 1 refused")
+
+
+def test_compiled_code_can_catch_a_wrong_call_and_reject_one():
+    (group,), (other,) = (fanfold.Group.local(1, "cpu") for _ in range(2))
+    x, ids = torch.ones(2, 8), torch.tensor([[0], [1]])
+    rows, plan = other.dispatch(x, ids, 2, capacity=2)
+
+    def step():
+        try:
+            return group.combine(rows, plan)
+        except ValueError:
+            return x + 1
+
+    torch.compiler.reset()
+    for count in (1, 2):
+        assert torch.compile(step, backend="aot_eager")().unique().tolist() == [2]
+        assert group._core.num_refused == count
+    compiled(lambda: group.reject() or x + 1)()
+    assert group._core.num_refused == 3
+
+
+def test_what_cannot_be_compiled_runs_eagerly_between_graphs(device):
+    (group,) = fanfold.Group.local(1, device)
+    x, ids = (
+        torch.ones(2, 8, device=device, requires_grad=True),
+        torch.tensor([[0], [1]], device=device),
+    )
+
+    def step(x):
+        rows, plan = group.dispatch(2 * x, ids, 2)
+        return group.combine(3 * rows, plan)
+
+    torch.compiler.reset()
+    torch.compile(step, backend="aot_eager")(x).sum().backward()
+    assert x.grad.unique().tolist() == [6]
+
+
+@pytest.mark.gpu
+def test_inductor_s_own_graphs():
+    (group,) = fanfold.Group.local(1, "cuda")
+    placement = fanfold.Placement([[1, 0]], 2, "cuda")
+
+    @torch.compile(mode="reduce-overhead", fullgraph=True)
+    def step(x, ids, weights):
+        rows, plan = group.dispatch(x, ids, capacity=8, placement=placement)
+        return group.combine(rows * rows, plan, weights).sum()
+
+    for value in range(1, 6):
+        x = torch.full((2, 8), float(value), device="cuda", requires_grad=True)
+        step(
+            x, torch.tensor([[0, 1], [1, 1]], device="cuda"), torch.ones(2, 2, device="cuda")
+        ).backward()
+        assert x.grad.unique().tolist() == [4 * value]

@@ -16,12 +16,14 @@ from cases import Case
 from reference import assert_same_bits
 from test_autograd import check_gradients, layer
 from test_compile import compiled
-from test_errors import assert_raised, dispatch
-from test_streams import BUSY_CYCLES, Replayable
+from test_errors import dispatch
+from test_streams import Replayable
 from worlds import (
+    BUSY_CYCLES,
     DEATHS,
     TIMEOUT,
     Domains,
+    assert_raised,
     die,
     in_processes,
     outcome_of,
@@ -411,7 +413,7 @@ def test_the_reference_rounds_once_more_in_each_domain():
 
 def test_giving_up_does_not_wait_for_a_half_received_message():
     def task(rank):
-        peers = fanfold._peers.Peers(dist.group.WORLD, torch.device("cpu"))
+        peers = fanfold._peers.Peers(dist.group.WORLD, torch.device("cpu"), 20)
         sender = peers.gather(os.getpid())[1]
         transport = fanfold._gloo.GlooTransport(peers, 20)
         data = memoryview(bytearray([rank]) * (256 << 20))

@@ -1,6 +1,5 @@
 """A call that cannot give the exact result gives a typed error, on every rank."""
 
-import re
 import time
 
 import pytest
@@ -8,13 +7,7 @@ import torch
 
 import fanfold
 from cases import Case
-from worlds import in_processes, outcome_of
-
-
-def assert_raised(outcome, kind, *patterns):
-    assert type(outcome) is kind, outcome
-    for pattern in patterns:
-        assert re.search(pattern, str(outcome)), outcome
+from worlds import assert_raised, in_processes, outcome_of
 
 
 def dispatch(group, tokens=3, width=64, dtype=torch.bfloat16, ids=None, num_experts=4, **options):
@@ -241,7 +234,7 @@ def test_the_runner_raises_the_cause_and_frees_the_other_ranks(device):
 
 
 def test_a_build_without_cuda_says_so(device, monkeypatch):
-    monkeypatch.setattr(fanfold._arguments, "BUILT_WITH_CUDA", False)
+    monkeypatch.setattr(fanfold._devices, "BUILT_WITH_CUDA", False)
     with pytest.raises(fanfold.Error, match="no CUDA support"):
         fanfold.Group.local(1, "cuda")
     (group,) = fanfold.Group.local(1)

@@ -174,6 +174,7 @@ def test_two_groups_at_once_do_not_mix(device):
             case.check(trip)
 
 
+@pytest.mark.slow
 def test_rows_past_four_gigabytes(threads):
     def body(group):
         count = 37_500 * (group.rank == 1)
@@ -276,10 +277,13 @@ LOADING_EARLY = """
 import time, torch, fanfold
 groups = fanfold.Group.local(2, "cuda", timeout=5)
 ids = torch.tensor([[0, 1]], device="cuda")
-fan_out = groups[0]._endpoint.fan_out
-groups[0]._endpoint.fan_out = lambda *arguments: time.sleep(0.3) or fan_out(*arguments)
+class Slow(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        time.sleep(0.2 * (function is torch.Tensor.new_empty))
+        return function(*arguments, **options or {})
 def body(group):
-    rows, _ = group.dispatch(ids, ids, 2, capacity=2 if group.rank else None)
+    with torch.no_grad() if group.rank else Slow():
+        rows, _ = group.dispatch(ids, ids, 2, capacity=2 if group.rank else None)
     rows = rows.cumprod(0)
     group.check()
     return len(rows)

@@ -5,11 +5,9 @@ import torch
 
 import fanfold
 from cases import Case, copy_all
-from worlds import TIMEOUT, in_processes, to_host
+from worlds import BUSY_CYCLES, TIMEOUT, in_processes, to_host
 
 pytestmark = pytest.mark.gpu
-
-BUSY_CYCLES = 50_000_000
 
 
 class Replayable:

@@ -4,6 +4,7 @@ import concurrent.futures
 import itertools
 import multiprocessing
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -20,6 +21,8 @@ from torch.utils._pytree import tree_map_only
 import fanfold
 
 TIMEOUT = float(os.environ.get("FANFOLD_TEST_TIMEOUT", 20))
+#: Keeps a stream busy for longer than the host needs to queue a test's calls.
+BUSY_CYCLES = 50_000_000
 _RANK_ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -47,6 +50,12 @@ def outcome_of(body):
         return result
 
     return catching
+
+
+def assert_raised(outcome, kind, *patterns):
+    assert type(outcome) is kind, outcome
+    for pattern in patterns:
+        assert re.search(pattern, str(outcome)), outcome
 
 
 def _options_for(rank, options):

@@ -25,7 +25,7 @@ class Groups:
         comm: CommStream | None = None,
         **options: Any,
     ) -> None:
-        self._ranks, self._comm, self._options = ranks, comm, options
+        self._ranks, self._comm, self._options = ranks, comm or CommStream(), options
         self._groups: dict[str, fanfold.Group] = {}
         self._sources: dict[str, torch.Tensor] = {}
         if isinstance(ranks, fanfold.Group):
@@ -44,6 +44,7 @@ class Groups:
         size: int = self._options["domain_size"] or fanfold.find_domain_size(self._ranks)
         return size
 
+    @torch.inference_mode(False)
     def connect(self) -> "Groups":
         """Makes the default group now, so that a CUDA graph can capture the first call."""
         device = self.default().device
@@ -75,14 +76,9 @@ class Groups:
         tensor = x[0] if isinstance(x, tuple) and x else x
         kind = tensor.device.type if isinstance(tensor, torch.Tensor) else None
         group = self._on(kind) if kind in ("cpu", "cuda") else self.default()
-        try:
+        with group.rejecting(), self._comm.rejoining():
             require(isinstance(tensor, torch.Tensor), f"expected a tensor, not {type(tensor)}")
             yield group
-        except Exception:
-            if self._comm is not None:
-                self._comm.rejoin()
-            group.reject()
-            raise
 
     def close(self) -> None:
         for group in self._groups.values():
@@ -124,9 +120,18 @@ def histogram(bins: torch.Tensor, size: int) -> torch.Tensor:
 
 
 def require_ids(topk_idx: torch.Tensor, num_tokens: int | None = None) -> None:
-    if topk_idx.is_floating_point() or topk_idx.dtype == torch.bool:
+    if topk_idx.is_floating_point() or topk_idx.is_complex() or topk_idx.dtype == torch.bool:
         raise TypeError(f"topk_idx must hold integers, not {topk_idx.dtype}")
     require(
         topk_idx.dim() == 2 and num_tokens in (None, len(topk_idx)),
         f"topk_idx has shape {list(topk_idx.shape)}; it must be [{num_tokens or 'tokens'}, top-k]",
+    )
+
+
+def long_ids(topk_idx: torch.Tensor) -> torch.Tensor:
+    """PyTorch lacks most operators for unsigned types, and narrow ones cannot hold every expert."""
+    ids = topk_idx.long()
+    # The largest uint64 would otherwise become -1, and pass for no expert.
+    return (
+        ids.where(ids >= 0, torch.iinfo(ids.dtype).max) if topk_idx.dtype == torch.uint64 else ids
     )

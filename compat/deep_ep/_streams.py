@@ -1,10 +1,12 @@
 """A buffer's own stream, on which its asynchronous calls run."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+import fanfold
 from deep_ep.utils import EventHandle, EventOverlap
 
 Event = EventHandle | EventOverlap | None
@@ -30,38 +32,39 @@ class CommStream:
             self._stream = torch.cuda.Stream(priority=-1)
         return self._stream
 
-    def rejoin(self) -> None:
-        """For a failed call. It gives no event, and a capture must not end with a loose stream."""
-        if self._stream is None:
-            return
-        with torch.cuda.stream(self._stream):
-            is_captured = torch.cuda.is_current_stream_capturing()
-        # A capture cannot wait for work outside it.
-        if is_captured == torch.cuda.is_current_stream_capturing():
-            torch.cuda.current_stream().wait_stream(self._stream)
+    @contextlib.contextmanager
+    def rejoining(self) -> Iterator[None]:
+        """A failed call gives no event, and a capture must not end with a loose stream."""
+        try:
+            yield
+        except BaseException:
+            if self._stream is not None:
+                with torch.cuda.stream(self._stream):
+                    is_captured = torch.cuda.is_current_stream_capturing()
+                # A capture cannot wait for work outside it.
+                if is_captured == torch.cuda.is_current_stream_capturing():
+                    torch.cuda.current_stream().wait_stream(self._stream)
+            raise
 
     @torch.no_grad()
     def run(
         self,
         call: Callable[[], tuple[Any, ...]],
-        device: torch.device,
+        group: fanfold.Group,
         inputs: Sequence[object],
         asynchronous: bool,
         previous: Event = None,
     ) -> tuple[Any, ...]:
-        """The call's results, and then its event."""
-        if isinstance(previous, EventOverlap):
-            previous = previous.event
-        try:
-            if asynchronous and device.type == "cuda":
+        """The call's results, and then its event. If it raises, it counts as refused."""
+        with group.rejecting(), self.rejoining():
+            if isinstance(previous, EventOverlap):
+                previous = previous.event
+            if asynchronous and group.device.type == "cuda":
                 return self._run_beside(call, inputs, previous or EventHandle())
             # The caller waits for the call anyway, so it may as well run on the caller's stream.
             if previous is not None:
                 previous.current_stream_wait()
             return *call(), EventOverlap(EventHandle() if asynchronous else None)
-        except Exception:
-            self.rejoin()
-            raise
 
     def _run_beside(
         self, call: Callable[[], tuple[Any, ...]], inputs: Sequence[object], previous: EventHandle

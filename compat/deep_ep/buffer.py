@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import fanfold
-from deep_ep._groups import TOKEN_BITS, Groups, histogram, require, require_ids, token_of
+from deep_ep._groups import TOKEN_BITS, Groups, histogram, long_ids, require, require_ids, token_of
 from deep_ep._streams import CommStream
 from deep_ep.low_latency import LowLatencyCalls
 from deep_ep.utils import Config, EventHandle, EventOverlap
@@ -125,9 +125,9 @@ class Buffer(LowLatencyCalls):
         if use_rdma_buffer not in self._scratch:
             num_bytes = self.num_rdma_bytes if use_rdma_buffer else self.num_nvl_bytes
             device = self._low_latency_groups.default().device
-            self._scratch[use_rdma_buffer] = torch.zeros(
-                num_bytes, dtype=torch.uint8, device=device
-            )
+            with torch.inference_mode(False):
+                scratch = torch.zeros(num_bytes, dtype=torch.uint8, device=device)
+            self._scratch[use_rdma_buffer] = scratch
         elements = self._scratch[use_rdma_buffer].view(dtype)[offset:]
         return elements if size is None else elements[: torch.Size(size).numel()].view(size)
 
@@ -142,21 +142,22 @@ class Buffer(LowLatencyCalls):
         """Returns tokens per rank, per node and per expert, is_token_in_rank and an event."""
         ranks = self.group_size
         # The dispatch that was to follow will not, and the peers must not pair theirs with another.
-        with self._groups.checking(topk_idx):
+        with self._groups.checking(topk_idx) as group:
             require_ids(topk_idx)
             _require_even(num_experts, ranks)
 
         def call() -> tuple[Any, ...]:
-            servers = topk_idx.long() // (num_experts // ranks)
+            ids = long_ids(topk_idx)
+            servers = ids // (num_experts // ranks)
             in_rank = (servers[..., None] == torch.arange(ranks, device=servers.device)).any(1)
             per_node = None
             if ranks > _RANKS_PER_NODE:
                 in_node = histogram(servers // _RANKS_PER_NODE, -(-ranks // _RANKS_PER_NODE)) > 0
                 per_node = in_node.sum(0, dtype=torch.int32)
-            per_expert = histogram(topk_idx.flatten(), num_experts)
+            per_expert = histogram(ids.flatten(), num_experts)
             return in_rank.sum(0, dtype=torch.int32), per_node, per_expert, in_rank
 
-        return self._comm.run(call, topk_idx.device, [topk_idx], async_finish, previous_event)
+        return self._comm.run(call, group, [topk_idx], async_finish, previous_event)
 
     def dispatch(
         self,
@@ -208,7 +209,9 @@ class Buffer(LowLatencyCalls):
             assert is_token_in_rank is not None
             assert num_tokens_per_expert is not None
             topk = (
-                () if topk_idx is None or topk_weights is None else (topk_idx.long(), topk_weights)
+                ()
+                if topk_idx is None or topk_weights is None
+                else (long_ids(topk_idx), topk_weights)
             )
             counts = [] if num_worst_tokens else _receive_counts(group, num_tokens_per_expert)
             *arrays, new_handle = self._route(
@@ -222,7 +225,7 @@ class Buffer(LowLatencyCalls):
             return *arrays, [count + -count % expert_alignment for count in counts], new_handle
 
         inputs = x, is_token_in_rank, num_tokens_per_expert, topk_idx, topk_weights
-        return self._comm.run(call, group.device, inputs, async_finish, previous_event)
+        return self._comm.run(call, group, inputs, async_finish, previous_event)
 
     def _route(
         self,
@@ -277,7 +280,7 @@ class Buffer(LowLatencyCalls):
             tokens = group.combine(x, plan, addend=bias)
             return tokens, None if topk_weights is None else group.combine(topk_weights, plan)
 
-        return self._comm.run(call, group.device, (), async_finish, previous_event)
+        return self._comm.run(call, group, (), async_finish, previous_event)
 
 
 def _plan_of(handle: object) -> fanfold.Plan:

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 import fanfold
-from deep_ep._groups import Groups, barrier, require, require_ids
+from deep_ep._groups import Groups, barrier, long_ids, require, require_ids
 from deep_ep._streams import CommStream
 from deep_ep.elastic_handle import EPHandle, most_expanded_rows
 from deep_ep.utils import EventHandle
@@ -131,10 +131,10 @@ class ElasticBuffer:
     ) -> tuple[Any, ...]:
         """Returns (rows, their indices, their weights, handle, event)."""
         payloads = x if isinstance(x, tuple) else (x,)
-        most = num_max_tokens_per_rank or self.num_max_tokens_per_rank
-        alignment, experts = expert_alignment or 1, num_experts or 0
-        syncs = do_cpu_sync is not False
         with self._groups.checking(x) as group:
+            most = num_max_tokens_per_rank or self.num_max_tokens_per_rank
+            alignment, experts = expert_alignment or 1, num_experts or 0
+            syncs = do_cpu_sync is not False
             if handle is not None:
                 require(isinstance(handle, EPHandle), "handle is not from ElasticBuffer.dispatch")
                 require(
@@ -163,7 +163,7 @@ class ElasticBuffer:
                 rows = most_expanded_rows(rows, ids.shape[1], experts // self.num_ranks, alignment)
             records = [self._groups.sources(len(ids), group.device)]
             if do_expand:
-                records.append(ids.long())
+                records.append(long_ids(ids))
             arrays, plan = group.dispatch(
                 (*sent, *records),
                 ids,
@@ -211,7 +211,7 @@ class ElasticBuffer:
             return rows, indices, None if topk_weights is None else arrays[-1], used
 
         inputs = topk_idx, topk_weights, handle
-        return self._comm.run(call, group.device, inputs, async_with_compute_stream, previous_event)
+        return self._comm.run(call, group, inputs, async_with_compute_stream, previous_event)
 
     def combine(
         self,
@@ -251,4 +251,4 @@ class ElasticBuffer:
             return result, group.combine(topk_weights.where(plan.local_experts >= 0, 0), plan)
 
         inputs = topk_weights, handle
-        return self._comm.run(call, group.device, inputs, async_with_compute_stream, previous_event)
+        return self._comm.run(call, group, inputs, async_with_compute_stream, previous_event)

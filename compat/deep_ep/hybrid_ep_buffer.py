@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import fanfold
-from deep_ep._groups import Groups, histogram, on_host, require, require_ids
+from deep_ep._groups import Groups, histogram, long_ids, on_host, require, require_ids
 
 _LEAST_TOKENS = 512
 _TOKEN_MULTIPLE = 64
@@ -45,11 +45,12 @@ def indices_to_map(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """An index out of range means no expert. The weights of a repeated index add up."""
     require_ids(topk_idx, num_of_tokens)
+    topk_idx = long_ids(topk_idx)
     routing_map = histogram(topk_idx, num_of_experts) > 0
     if topk_weights is None:
         return routing_map, None
     require(topk_weights.shape == topk_idx.shape, "topk_weights must have the shape of topk_idx")
-    columns = topk_idx.long().clamp(0, num_of_experts - 1)
+    columns = topk_idx.clamp(0, num_of_experts - 1)
     weights = topk_weights.float().where(columns == topk_idx, 0)
     return routing_map, weights.new_zeros(routing_map.shape).scatter_add_(1, columns, weights)
 
@@ -197,9 +198,9 @@ class HybridEPBuffer:
         num_of_tokens_per_rank: int | None = None,
     ) -> tuple[Any, ...]:
         """Returns (tokens, probs, scales, tokens_per_expert, handle)."""
-        _warn_if_given(num_dispatched_tokens=num_dispatched_tokens, use_host_meta=use_host_meta)
-        non_blocking = non_blocking if use_host_meta is None else not use_host_meta
         with self.runtime.checking(hidden) as group:
+            _warn_if_given(num_dispatched_tokens=num_dispatched_tokens, use_host_meta=use_host_meta)
+            non_blocking = non_blocking if use_host_meta is None else not use_host_meta
             route = None if handle is None else _route_of(handle, self._LONG_HANDLE)
             local_experts = num_of_experts_per_rank or self._num_local_experts
             experts = route.plan.num_experts if route else local_experts * self.group_size
@@ -223,35 +224,42 @@ class HybridEPBuffer:
                     f"pad_multiple {pad_multiple}",
                 )
 
-        tokens_per_expert = None
-        if route is not None:
-            arrays, _ = group.dispatch(payloads, route.plan, values=probs)
-            if count is not None and count != route.plan.num_rows:
-                arrays = [_with_rows(array, count, route.used_rows) for array in arrays]
-        else:
-            assert routing_map is not None
-            arrays, plan = group.dispatch(
-                payloads,
-                routing_map,
-                experts,
-                pad_multiple or 1,
-                count,
-                on_overflow="drop" if non_blocking else "raise",
-                values=probs,
-            )
-            tokens_per_expert = plan.offsets.long()
-            tokens_per_expert[1:] -= plan.offsets[:-1]
-            used_rows = plan.num_rows
-            if not non_blocking:
-                group.check()
-                tokens_per_expert = on_host(tokens_per_expert)
-                used_rows = int(tokens_per_expert.sum())
-            config = self.update_template_config(
-                hidden.shape[-1], len(hidden), local_experts, pad_multiple
-            )
-            overflow = (plan.num_dropped > 0).int().reshape(1)
-            counts = plan.tokens_per_expert.int()
-            handle = (_Route(plan, used_rows), *[None] * 6, counts, len(hidden), config, overflow)
+            tokens_per_expert = None
+            if route is not None:
+                arrays, _ = group.dispatch(payloads, route.plan, values=probs)
+                if count is not None and count != route.plan.num_rows:
+                    arrays = [_with_rows(array, count, route.used_rows) for array in arrays]
+            else:
+                assert routing_map is not None
+                arrays, plan = group.dispatch(
+                    payloads,
+                    routing_map,
+                    experts,
+                    pad_multiple or 1,
+                    count,
+                    on_overflow="drop" if non_blocking else "raise",
+                    values=probs,
+                )
+                tokens_per_expert = plan.offsets.long()
+                tokens_per_expert[1:] -= plan.offsets[:-1]
+                used_rows = plan.num_rows
+                if not non_blocking:
+                    group.check()
+                    tokens_per_expert = on_host(tokens_per_expert)
+                    used_rows = int(tokens_per_expert.sum())
+                config = self.update_template_config(
+                    hidden.shape[-1], len(hidden), local_experts, pad_multiple
+                )
+                overflow = (plan.num_dropped > 0).int().reshape(1)
+                counts = plan.tokens_per_expert.int()
+                handle = (
+                    _Route(plan, used_rows),
+                    *[None] * 6,
+                    counts,
+                    len(hidden),
+                    config,
+                    overflow,
+                )
         scales = arrays[1] if len(payloads) > 1 else None
         return arrays[0], None if probs is None else arrays[-1], scales, tokens_per_expert, handle
 
@@ -266,12 +274,12 @@ class HybridEPBuffer:
         fuse_unpermute_combine: bool = False,
         num_dispatched_tokens: int | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        _warn_if_given(num_dispatched_tokens=num_dispatched_tokens)
         with self.runtime.checking(hidden) as group:
+            _warn_if_given(num_dispatched_tokens=num_dispatched_tokens)
             plan, used_rows = _route_of(handle, self._LONG_HANDLE)
             hidden = _with_rows(hidden, plan.num_rows, used_rows)
             probs = None if probs is None else _with_rows(probs, plan.num_rows, used_rows)
-        result = group.combine(hidden, plan, values=probs)
+            result = group.combine(hidden, plan, values=probs)
         return (result, None) if probs is None else result
 
     @torch.no_grad()
@@ -300,18 +308,18 @@ class HybridEPBuffer:
             payloads = self._payloads(hidden, scaling_factor, self._use_fp8 or route is not None)
             sent = payloads if probs is None else (*payloads, probs.float())
 
-        if route is not None:
-            arrays, _ = group.dispatch(sent, route.plan)
-        else:
-            assert routing_map is not None
-            arrays, plan = group.dispatch(
-                sent, routing_map, experts, capacity=num_dispatched_tokens, layout="token"
-            )
-            count = torch.empty(1, dtype=torch.int32, pin_memory=hidden.is_cuda)
-            count.copy_(plan.offsets, non_blocking=num_dispatched_tokens is not None)
-            config = self.update_template_config(hidden.shape[-1], len(hidden))
-            route = _Route(plan, plan.num_rows)
-            handle = (route, None, None, count, plan.local_experts, len(hidden), config)
+            if route is not None:
+                arrays, _ = group.dispatch(sent, route.plan)
+            else:
+                assert routing_map is not None
+                arrays, plan = group.dispatch(
+                    sent, routing_map, experts, capacity=num_dispatched_tokens, layout="token"
+                )
+                count = torch.empty(1, dtype=torch.int32, pin_memory=hidden.is_cuda)
+                count.copy_(plan.offsets, non_blocking=num_dispatched_tokens is not None)
+                config = self.update_template_config(hidden.shape[-1], len(hidden))
+                route = _Route(plan, plan.num_rows)
+                handle = (route, None, None, count, plan.local_experts, len(hidden), config)
         scales = arrays[1] if len(payloads) > 1 else None
         return arrays[0], None if probs is None else arrays[-1], scales, handle
 
@@ -326,4 +334,6 @@ class HybridEPBuffer:
             plan, used_rows = _route_of(handle, self._SHORT_HANDLE)
             hidden = _with_rows(hidden, plan.num_rows, used_rows)
             probs = None if probs is None else _with_rows(probs.float(), plan.num_rows, used_rows)
-        return group.combine(hidden, plan), None if probs is None else group.combine(probs, plan)
+            return group.combine(hidden, plan), None if probs is None else group.combine(
+                probs, plan
+            )

@@ -173,7 +173,9 @@ class LowLatencyCalls:
     def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> Tensor:
         shape = (*handle.plan.row_shape, handle.sizes[1])
         if shape not in self._combine_buffers:
-            self._combine_buffers[shape] = handle.tensors[0].new_empty(shape, dtype=torch.bfloat16)
+            with torch.inference_mode(False):
+                rows = handle.tensors[0].new_empty(shape, dtype=torch.bfloat16)
+            self._combine_buffers[shape] = rows
         return self._combine_buffers[shape]
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
@@ -236,5 +238,5 @@ class LowLatencyCalls:
                 self._pending()
             return results
 
-        results = self._comm.run(call, group.device, (), async_finish)
+        results = self._comm.run(call, group, (), async_finish)
         return *results, self._pending if return_recv_hook else None

@@ -31,6 +31,12 @@ class CapacityError : public Error {
   using Error::Error;
 };
 
+/// A global scale that lies on the device is not positive and finite.
+class ScaleError : public Error {
+ public:
+  using Error::Error;
+};
+
 /// A rank stopped taking part.
 class PeerTimeout : public Error {
  public:

@@ -77,7 +77,8 @@ fanfold_status fanfold_plan_bytes(fanfold_group* group, const fanfold_routing* r
 /// the plan's calls. `stream` is a cudaStream_t, here and below; the CPU ignores it.
 fanfold_status fanfold_plan_create(fanfold_group* group, const fanfold_routing* routing,
                                    void* storage, void* stream, fanfold_plan** plan);
-/// The rows of this rank's arrays, padding included.
+/// The rows of this rank's arrays, padding included. For a null plan this gives -1, the next two
+/// give null, and all set the last error.
 int64_t fanfold_plan_num_rows(const fanfold_plan* plan);
 /// For each local expert, in the storage: its rows, and the end of its padded segment.
 const int64_t* fanfold_plan_tokens_per_expert(const fanfold_plan* plan);

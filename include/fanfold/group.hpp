@@ -125,22 +125,33 @@ class Group {
   /// Sums each token's rows.
   void combine(const Plan& plan, const Combine& combine, Stream stream);
   /// Both gradients of a weighted combine of the contiguous `rows`. `gradient` leads from the
-  /// gradient of the tokens to that of the rows; `weights` from the weights to their gradient.
+  /// gradient of the tokens to that of the rows, which is zero in unused rows; `weights` from the
+  /// weights to their gradient.
   void combine_backward(const Plan& plan, const Payload& gradient, const void* rows,
-                        const Values& weights, Stream stream);
+                        const Values& weights, Stream stream, const Lineage& lineage = {});
 
-  /// Finishes the deferred call, if there is one. Any other call does so first.
+  /// Finishes the deferred call, if there is one, and orders `stream` after all of the group's
+  /// calls. Any other call does so first. A graph must capture both halves of a deferred call.
   void receive(Stream stream);
   /// Counts a call that the caller refused to make. Peers that made theirs get a MismatchError.
   void reject(Stream stream);
   /// Waits for this group's queued calls and for `stream`, and throws what they reported.
   void check(Stream stream);
-  /// As `check`, but silent about an error that was already thrown. Later calls are refused.
+  /// As `check`, but silent about an error that was already thrown. Later calls are refused, and
+  /// replays of captured ones leave NaN for as long as this object lives.
   void close(Stream stream);
+  /// Waits for the calls that are queued, and throws an error that nothing has thrown yet.
+  void drain();
   /// The ranks that have been masked for timing out since this was last asked.
   std::vector<int> take_timeouts();
   /// Ends the group at its next wait. Any thread may call it at any time.
   void cancel();
+
+  /// Zero unless a CUDA graph is capturing `stream`, and different for each capture.
+  [[nodiscard]] std::uint64_t capture_id(Stream stream) const;
+  /// Makes the graph that is capturing `stream` an owner of `resource`. It lets go on a thread of
+  /// CUDA's, where the deleter must neither block nor call CUDA.
+  void retain_in_graph(Stream stream, const std::shared_ptr<void>& resource) const;
 
   /// Lets peers read contiguous inputs in place. Each rank of the domain has its address of the
   /// memory in `addresses`. After a call has failed, a late peer may still read it, so it must
@@ -153,6 +164,11 @@ class Group {
   /// allocation or lazy load stalls behind another's waiting kernel. Call it on one rank.
   void enter_threads();
   void leave_thread();
+  /// Whether this is an idle rank of a local group, with no fault but that some rank refused a
+  /// call.
+  [[nodiscard]] bool can_restart() const;
+  /// Forgets refused calls. Call it on every rank, once all have finished `check` and can restart.
+  void restart();
 
  private:
   explicit Group(std::unique_ptr<Rank> rank);

@@ -16,8 +16,8 @@ inline constexpr int kMaxTopK = 1024;
 inline constexpr int kMaxPayloads = 8;
 inline constexpr int kMaxAddends = 2;
 inline constexpr int kMaxPadMultiple = 65536;
-/// Choices of one rank's tokens together, and rows on one rank.
-inline constexpr std::int64_t kMaxRows = INT32_MAX;
+/// Choices of one rank's tokens together, and rows on one rank. One more token still fits 32 bits.
+inline constexpr std::int64_t kMaxRows = INT32_MAX - kMaxTopK;
 inline constexpr std::int64_t kMaxRowBytes = std::int64_t{1} << 30;
 
 inline constexpr std::int64_t kMinWindowBytes = std::int64_t{400} << 10;

@@ -34,6 +34,9 @@ enum class DType : std::uint8_t {
   kUInt64,
   kComplex64,
   kComplex128,
+  kComplex32,
+  kFloat8E4M3Fnuz,
+  kFloat8E5M2Fnuz,
 };
 
 /// The type's name as PyTorch spells it.
@@ -45,6 +48,8 @@ DType dtype_from_name(std::string_view name);
 struct RowFormat {
   DType dtype = DType::kBytes;
   std::int64_t row_bytes = 0;
+  /// Tells apart the types that travel as kBytes. Ranks compare it.
+  std::uint16_t type_id = 0;
 };
 
 /// Where the 4-byte words of an output's rows go. Layouts other than kRows are for scales.
@@ -67,6 +72,9 @@ struct Payload {
   /// Bytes from one input row to the next, if that is not `row_bytes`.
   std::optional<std::int64_t> from_pitch = std::nullopt;
   WordLayout to_layout = WordLayout::kRows;
+  /// Set if its width follows top-k. Planning then leaves the width out when ranks compare calls,
+  /// so that they can settle on `Plan::max_top_k` before they dispatch.
+  bool follows_top_k = false;
 };
 
 /// One number per choice that travels with the rows, such as a router's probability.
@@ -101,12 +109,26 @@ struct Quantise {
   const float* global_scale = nullptr;
 };
 
+/// Lets ranks check that a backward call belongs to the same forward call on all of them. The
+/// numbers lie in the payload's memory, so a graph's replays keep them current.
+struct Lineage {
+  /// Where a forward call leaves its number.
+  std::uint64_t* number = nullptr;
+  /// For a backward call, that number. Null if the forward call is the one that made the plan.
+  const std::uint64_t* forward = nullptr;
+  /// For a backward call, which array of the forward call it concerns.
+  std::optional<int> array = std::nullopt;
+};
+
 struct Dispatch {
   std::span<const Payload> payloads;
   Values values = {};
   Quantise quantise = {};
   /// Only send. The outputs are ready, and the inputs free, after Group::receive.
   bool defer = false;
+  /// Also zero the rows that a capacity leaves unused.
+  bool zero_unused = false;
+  Lineage lineage = {};
 };
 
 struct Combine {
@@ -119,6 +141,7 @@ struct Combine {
   /// Add all rows on the owner, in choice order, so that the bits do not depend on the ranks.
   bool invariant = false;
   bool defer = false;
+  Lineage lineage = {};
 };
 
 }  // namespace fanfold

@@ -82,6 +82,9 @@ struct PlanOptions {
 class Plan {
  public:
   [[nodiscard]] std::int64_t num_tokens() const { return routing_.num_tokens; }
+  [[nodiscard]] std::int64_t num_columns() const { return routing_.num_columns; }
+  /// The most choices that a token has on any rank. Only a plan without a capacity knows it.
+  [[nodiscard]] std::optional<int> max_top_k() const { return max_top_k_; }
   /// The rows of this rank's arrays: those that it has room for, or else those that it receives.
   [[nodiscard]] std::int64_t num_rows() const { return num_rows_; }
   [[nodiscard]] int num_segments() const;
@@ -107,6 +110,7 @@ class Plan {
   PlanOptions options_;
   void* storage_ = nullptr;
   std::int64_t num_rows_ = 0;
+  std::optional<int> max_top_k_;
 };
 
 }  // namespace fanfold

@@ -8,11 +8,12 @@
 #include <algorithm>
 
 #include "member.hpp"
+#include "release.hpp"
 
 namespace fanfold {
 namespace {
 
-/// Leaves a KeyboardInterrupt pending, for `Member::call` to raise.
+/// Leaves a KeyboardInterrupt pending, for `without_gil` to raise.
 bool python_was_interrupted() {
   const nb::gil_scoped_acquire gil;
   return PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
@@ -121,15 +122,20 @@ void bind_set_up(nb::module_& module) {
   module.def(
       "connect",
       [](const Bootstrap& bootstrap, GroupOptions options, const nb::object& transport,
-         nb::object owned) {
+         nb::object device, nb::object owned) {
+        release_waiting();
         if (!transport.is_none()) options.transport = std::make_shared<PythonTransport>(transport);
-        return std::make_unique<Member>(Group(bootstrap, options), std::move(owned));
+        return std::make_unique<Member>(Group(bootstrap, options), std::move(device),
+                                        std::move(owned), options.mask != nullptr);
       },
-      nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
-  module.def("local", [](int num_ranks, const nb::object& owned, const GroupOptions& options) {
+      nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
+  module.def("local", [](int num_ranks, const GroupOptions& options, const nb::object& device,
+                         const nb::object& owned) {
+    release_waiting();
     nb::list members;
     for (Group& group : Group::local(num_ranks, options)) {
-      members.append(std::make_unique<Member>(std::move(group), owned));
+      members.append(
+          std::make_unique<Member>(std::move(group), device, owned, options.mask != nullptr));
     }
     return members;
   });
@@ -138,7 +144,9 @@ void bind_set_up(nb::module_& module) {
                                 std::size_t num_bytes) {
     auto* memory = new SharedMemory(
         share_memory(bootstrap, domain_size, gpu, static_cast<std::int64_t>(num_bytes)));
-    const nb::capsule owner(memory, [](void* p) noexcept { delete static_cast<SharedMemory*>(p); });
+    const nb::capsule owner(memory, [](void* p) noexcept {
+      release_later(std::shared_ptr<SharedMemory>(static_cast<SharedMemory*>(p)));
+    });
     std::vector<Address> addresses(memory->addresses.size());
     std::ranges::transform(memory->addresses, addresses.begin(), std::bit_cast<Address, void*>);
     const int device = gpu ? nb::device::cuda::value : nb::device::cpu::value;

@@ -3,7 +3,6 @@
 from importlib.metadata import version
 
 from fanfold import nn
-from fanfold._arguments import default_device
 from fanfold._core import (
     DEFAULT_WINDOW_BYTES,
     MIN_WINDOW_BYTES,
@@ -12,13 +11,19 @@ from fanfold._core import (
     MismatchError,
     PeerTimeout,
     RoutingError,
+    ScaleError,
 )
+from fanfold._devices import default_device
 from fanfold.group import Group, find_domain_size, window_bytes_for
 from fanfold.placement import Placement, balance
 from fanfold.plan import Plan
 from fanfold.quantised import QuantisedRows
 from fanfold.report import Report
 from fanfold.runner import run
+
+# Tracebacks and pickles then name the errors as users import them.
+for _error in Error, *Error.__subclasses__():
+    _error.__module__ = __name__
 
 __version__ = version("fanfold")
 __all__ = [
@@ -34,6 +39,7 @@ __all__ = [
     "QuantisedRows",
     "Report",
     "RoutingError",
+    "ScaleError",
     "balance",
     "default_device",
     "find_domain_size",

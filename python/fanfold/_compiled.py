@@ -1,250 +1,174 @@
-"""An endpoint's calls as PyTorch operators, for torch.compile.
+"""What torch.compile traces in place of a group's calls.
 
-An operator names its group by number, and its plan by the storage and the spec.
+A call becomes an operator if the native checks accept its outline. Any other breaks the graph and
+runs eagerly, so a wrong one raises and is counted exactly as it is without compiling.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from fanfold import _core, _gradients
-from fanfold._endpoint import ENDPOINTS, PLAIN, Summing, empty_outputs
-from fanfold.plan import Plan, PlanSpec
-from fanfold.quantised import Narrowing
+from fanfold import _core
+from fanfold._gradients import Calls, Options, Quantising
+from fanfold._operators import Operators, reject_op
+from fanfold._registry import CORES
+from fanfold.group import Group
+from fanfold.plan import LAYOUTS, OVERFLOWS, ROUTING_KINDS, PlacementTable, Plan, PlanSpec
 
 Tensor = torch.Tensor
 
-
-def _spec_of(fields: Sequence[Any]) -> PlanSpec:
-    """The fields are the group's number, its size, and then the spec."""
-    spec = PlanSpec(*fields[2:])
-    return spec._replace(drops=bool(spec.drops))
-
-
-def _plan_of(fields: Sequence[int], storage: Tensor, table: Tensor | None) -> Plan:
-    return Plan(_spec_of(fields), storage, table, fields[1])
+#: A size's present value, which adds no guard. PyTorch renamed it after 2.11.
+_hint = (
+    getattr(symbolic_shapes, "guarding_hint_or_throw", None) or vars(symbolic_shapes)["size_hint"]
+)
 
 
-@torch.library.custom_op("fanfold::plan", mutates_args=["storage"])
-def plan_op(
-    fields: list[int],
-    storage: Tensor,
-    table: Tensor | None,
-    routing: Tensor,
-    arrays: list[Tensor],
-    quantise: int,
-    global_scale: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    endpoint = ENDPOINTS[fields[0]]
-    plan = endpoint.new_plan(_spec_of(fields), routing.contiguous(), table, storage)
-    endpoint.make_plan(plan, arrays, Narrowing(quantise, 0, global_scale))
-    return plan.tokens_per_expert.clone(), plan.offsets.clone(), plan.num_dropped.reshape(1).clone()
+def _outline(value: Any) -> tuple[Any, ...]:
+    """An argument as constants, which is all that a function can take while it is being traced."""
+    if isinstance(value, Tensor):
+        if hasattr(value, "device_mesh"):
+            return "other", None
+        return "tensor", [_hint(size) for size in value.shape], value.dtype, value.device
+    if isinstance(value, Plan):
+        return "plan", [_outline(field) for field in value._spec]
+    if isinstance(value, PlacementTable):
+        return "table", [_outline(field) for field in value]
+    if isinstance(value, (tuple, list)):
+        return "tuple" if isinstance(value, tuple) else "list", [_outline(item) for item in value]
+    if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool):
+        return "other", _hint(value)
+    return "other", guard_scalar(value) if isinstance(value, float) else value
 
 
-@plan_op.register_fake
-def _(fields: list[int], storage: Tensor, table: Tensor | None, *_: Any) -> tuple[Tensor, ...]:
-    count = _plan_of(fields, storage, table)._num_segments
-    forms = (count, torch.int64), (count, torch.int32), (1, torch.int64)
-    return tuple(storage.new_empty(size, dtype=dtype) for size, dtype in forms)
-
-
-@torch.library.custom_op("fanfold::fan_out", mutates_args=())
-def fan_out_op(
-    fields: list[int],
-    storage: Tensor,
-    table: Tensor | None,
-    arrays: list[Tensor],
-    values: Tensor | None,
-    quantise: int,
-    scale_layout: int,
-    global_scale: Tensor | None,
-) -> list[Tensor]:
-    plan = _plan_of(fields, storage, table)
-    narrowing = Narrowing(quantise, scale_layout, global_scale)
-    outputs = ENDPOINTS[fields[0]].fan_out(plan, arrays, values, narrowing)
-    return _gradients.with_stand_in(plan, arrays[0], outputs) if quantise else outputs
-
-
-@fan_out_op.register_fake
-def _(
-    fields: list[int],
-    storage: Tensor,
-    table: Tensor | None,
-    arrays: list[Tensor],
-    values: Tensor | None,
-    *how: Any,
-) -> list[Tensor]:
-    plan = _plan_of(fields, storage, table)
-    outputs = empty_outputs(plan.row_shape, arrays, Narrowing(*how))
-    outputs += [] if values is None else [values.new_empty(plan.row_shape)]
-    return _gradients.with_stand_in(plan, arrays[0], outputs) if how[0] else outputs
-
-
-@torch.library.custom_op("fanfold::fold", mutates_args=())
-def fold_op(
-    fields: list[int],
-    storage: Tensor,
-    table: Tensor | None,
-    rows: Tensor,
-    weights: Tensor | None,
-    values: Tensor | None,
-    addends: list[Tensor],
-    invariant: bool,
-) -> list[Tensor]:
-    summing = Summing(weights, values, addends, invariant)
-    tokens, returned = ENDPOINTS[fields[0]].fold(_plan_of(fields, storage, table), rows, summing)
-    return [tokens] if returned is None else [tokens, returned]
-
-
-@fold_op.register_fake
-def _(
-    fields: list[int],
-    storage: Tensor,
-    table: Tensor | None,
-    rows: Tensor,
-    weights: Tensor | None,
-    values: Tensor | None,
-    *_: Any,
-) -> list[Tensor]:
-    plan = _plan_of(fields, storage, table)
-    tokens = rows.new_empty((plan.num_tokens, *rows.shape[len(plan.row_shape) :]))
-    return [tokens] if values is None else [tokens, values.new_empty(plan._routing_shape)]
-
-
-@torch.library.custom_op("fanfold::scale", mutates_args=())
-def scale_op(
-    fields: list[int],
-    storage: Tensor,
-    table: Tensor | None,
-    gradient: Tensor,
-    rows: Tensor,
-    weights: Tensor,
-) -> tuple[Tensor, Tensor]:
-    return ENDPOINTS[fields[0]].scale(_plan_of(fields, storage, table), gradient, rows, weights)
-
-
-@scale_op.register_fake
-def _(
-    fields: list[int],
-    storage: Tensor,
-    table: Tensor | None,
-    gradient: Tensor,
-    rows: Tensor,
-    weights: Tensor,
-) -> tuple[Tensor, Tensor]:
-    return rows.new_empty(rows.shape), weights.new_empty(weights.shape)
-
-
-def _restore(ctx: Any) -> tuple["Compiled", Plan, Sequence[Tensor]]:
-    storage, table, *rest = ctx.saved_tensors
-    return Compiled(*ctx.fields[:2]), _plan_of(ctx.fields, storage, table), rest
-
-
-def _save_fan_out(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.fields, storage, table, arrays, values, *_ = inputs
-    ctx.save_for_backward(storage, table)
-    ctx.for_arrays = [array.requires_grad for array in arrays]
-    ctx.for_values = values is not None and values.requires_grad
-    tracked = [*ctx.for_arrays, ctx.for_values, False, False]
-    ctx.mark_non_differentiable(
-        *(out for out, needed in zip(output, tracked, strict=False) if not needed)
-    )
-
-
-def _fan_out_backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
-    calls, plan, _ = _restore(ctx)
-    results = _gradients.of_fan_out(calls, plan, gradients, ctx.for_arrays, ctx.for_values)
-    return None, None, None, *results, None, None, None
-
-
-def _save_fold(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.fields, storage, table, rows, weights, _, addends, _ = inputs
-    ctx.num_addends = len(addends)
-    ctx.save_for_backward(storage, table, *(() if weights is None else (rows, weights)))
-
-
-def _fold_backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
-    calls, plan, saved = _restore(ctx)
-    results = _gradients.of_fold(
-        calls, plan, gradients[0], gradients[1] if gradients[1:] else None, saved
-    )
-    return None, None, None, *results, [gradients[0]] * ctx.num_addends, None
-
-
-fan_out_op.register_autograd(_fan_out_backward, setup_context=_save_fan_out)
-fold_op.register_autograd(_fold_backward, setup_context=_save_fold)
+def _restore(outline: tuple[Any, ...]) -> Any:
+    kind, content, *rest = outline
+    if kind == "tensor":
+        return _core.TensorOutline(content, *rest)
+    if kind == "other":
+        return content
+    items = [_restore(item) for item in content]
+    if kind == "plan":
+        return Plan(PlanSpec(*items), None, None, (), ())
+    return PlacementTable(*items) if kind == "table" else tuple(items) if kind == "tuple" else items
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _storage_bytes(ranks: int, domain_size: int, window_bytes: int, slots: int, *sizes: int) -> int:
-    return _core.most_plan_bytes((*sizes, 1, 0, False, slots, 0), ranks, domain_size, window_bytes)
+def _find_problem(number: int, check: str, outline: tuple[Any, ...]) -> str | None:
+    try:
+        getattr(CORES[number], check)(*_restore(outline))
+    except (TypeError, ValueError) as error:
+        return str(error)
+    return None
 
 
-class Compiled:
-    def __init__(
-        self, number: int, num_ranks: int, domain_size: int = 0, window_bytes: int = 0
-    ) -> None:
-        """Only planning needs the last two."""
-        self._number, self._num_ranks = number, num_ranks
-        self._domain_size, self._window_bytes = domain_size, window_bytes
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _reject_unless_graphs_may_break(number: int) -> None:
+    translator = InstructionTranslator.current_tx()
+    if translator.one_graph or torch._dynamo.utils._get_error_on_graph_break():
+        CORES[number].reject()
 
-    def _naming(self, plan: Plan) -> tuple[list[int], Tensor, Tensor | None]:
-        spec = plan._spec
-        if spec.capacity is None:
-            raise ValueError("compiled code needs a plan with a capacity")
-        fields = [*spec[:6], spec.capacity, int(spec.drops), spec.num_slots, spec.fingerprint]
-        return [self._number, self._num_ranks, *fields], plan._storage, plan._table
 
-    def plan(
-        self,
-        spec: PlanSpec,
-        routing: Tensor,
-        table: Tensor | None,
-        arrays: Sequence[Tensor],
-        narrowing: Narrowing,
-    ) -> Plan:
-        # One graph then serves all token counts up to the next power of two.
-        most_tokens = 1
-        while most_tokens < spec.num_tokens:
-            most_tokens *= 2
-        sizes = (
-            self._num_ranks,
-            self._domain_size,
-            self._window_bytes,
-            spec.num_slots,
-            spec.routing_kind,
-            most_tokens,
-            *spec[2:5],
-        )
-        size = _storage_bytes(*[guard_scalar(value) for value in sizes])
-        plan = Plan(spec, routing.new_empty(size, dtype=torch.uint8), table, self._num_ranks)
-        detached = [array.detach() for array in arrays]
-        plan._counts = plan_op(
-            *self._naming(plan), routing, detached, narrowing.format, narrowing.global_scale
-        )
-        return plan
+def leave_graph(group: Group, problem: str) -> None:
+    """With fullgraph=True this fails the compilation, which then counts as a refused call."""
+    if not torch.compiler.is_dynamo_compiling():
+        raise ValueError(problem)
+    _reject_unless_graphs_may_break(_hint(group._number))
+    torch._dynamo.graph_break(msg=problem)
 
-    def fan_out(
-        self,
-        plan: Plan,
-        arrays: Sequence[Tensor],
-        values: Tensor | None,
-        narrowing: Narrowing = PLAIN,
-        defer: bool = False,
-    ) -> Sequence[Tensor]:
-        assert not defer
-        outputs: list[Tensor] = fan_out_op(*self._naming(plan), list(arrays), values, *narrowing)
-        return outputs
 
-    def fold(self, plan: Plan, rows: Tensor, summing: Summing) -> tuple[Tensor, Tensor | None]:
-        weights, values, addends, invariant = summing
-        outputs = fold_op(*self._naming(plan), rows, weights, values, list(addends), invariant)
-        return outputs[0], None if values is None else outputs[1]
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def eagerly(target: Calls | _core.Group, method: str, *arguments: Any) -> Any:
+    return getattr(target, method)(*arguments)
 
-    def scale(
-        self, plan: Plan, gradient: Tensor, rows: Tensor, weights: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        gradients: tuple[Tensor, Tensor] = scale_op(*self._naming(plan), gradient, rows, weights)
-        return gradients
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _describe_storage(domain_size: int, window_bytes: int, *spec: int) -> tuple[Any, ...]:
+    return _core.describe_storage(spec, domain_size, window_bytes)
+
+
+def _new_plan(group: Group, ids: Tensor, options: Options) -> tuple[Plan, int]:
+    """A plan that lacks its storage, and the size of that."""
+    num_experts, pad_multiple, capacity, on_overflow, layout, placement = options
+    tokens, columns = ids.shape
+    table, _, slots, experts, fingerprint = placement or (None, 0, 0, num_experts or columns, 0)
+    kind, layout = (
+        ROUTING_KINDS.get(ids.dtype, ROUTING_KINDS[torch.int64]),
+        LAYOUTS.index(layout or "expert"),
+    )
+    rest = pad_multiple or 1, capacity, OVERFLOWS.index(on_overflow or "raise"), slots, fingerprint
+    spec = PlanSpec(
+        group._number, group.rank, group.num_ranks, kind, tokens, columns, experts, layout, *rest
+    )
+    # One graph then serves all token counts up to the next power of two.
+    most_tokens = 1
+    while most_tokens < tokens:
+        most_tokens *= 2
+    sizing = 0, 0, group.num_ranks, kind, most_tokens, columns, experts, layout, 1, 0, 0, slots, 0
+    sizes = [guard_scalar(size) for size in (group.domain_size, group._window_bytes, *sizing)]
+    storage_bytes, field_offsets = _describe_storage(*sizes)
+    return Plan(spec, None, table, field_offsets, spec.row_shape), storage_bytes
+
+
+def _lacks_capacity(capacity: Any) -> str | None:
+    return (
+        "compiled code needs a capacity, as an integer"
+        if not isinstance(capacity, (int, torch.SymInt))
+        else None
+    )
+
+
+def dispatch(
+    group: Group,
+    arrays: list[Any],
+    route: Any,
+    options: Options,
+    values: Any,
+    quantising: Quantising,
+    defer: Any,
+) -> Any:
+    arguments = arrays, route, options, values, quantising
+    is_planned = isinstance(route, Plan)
+    problem = (
+        _find_problem(_hint(group._number), "check_dispatch", _outline(arguments))
+        or _lacks_capacity(route._spec.capacity if is_planned else options[2])
+        or ("defer cannot be compiled" if defer else None)
+    )
+    if problem:
+        leave_graph(group, problem)
+        return eagerly(group._eager, "dispatch", *arguments, defer)
+    operators = Operators(group._number)
+    if is_planned:
+        return operators.dispatch(*arguments)
+    plan, storage_bytes = _new_plan(group, route, options)
+    return operators.dispatch_on(plan, route, storage_bytes, arrays, values, quantising), plan
+
+
+def combine(
+    group: Group,
+    rows: Any,
+    plan: Any,
+    weights: Any,
+    values: Any,
+    addends: Sequence[Any],
+    invariant: Any,
+    into: Any,
+    defer: Any,
+) -> Any:
+    arguments = rows, plan, weights, values, list(addends)
+    problem = (
+        _find_problem(_hint(group._number), "check_combine", _outline(arguments))
+        or _lacks_capacity(plan._spec.capacity)
+        or ("defer and into cannot be compiled" if defer or into is not None else None)
+    )
+    if problem:
+        leave_graph(group, problem)
+        return eagerly(group._eager, "combine", *arguments, invariant, into, defer)
+    return Operators(group._number).combine(*arguments, invariant)
+
+
+def reject(group: Group) -> None:
+    reject_op(group._number)

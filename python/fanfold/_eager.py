@@ -1,150 +1,133 @@
-"""An endpoint's calls with autograd, outside torch.compile. Operators would cost more host time."""
+"""A group's calls outside torch.compile: one native call each, to which autograd is attached."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
-from fanfold import _gradients
-from fanfold._endpoint import PLAIN, Endpoint, Summing
-from fanfold.plan import Plan, PlanSpec
-from fanfold.quantised import Narrowing
+from fanfold import _core, _gradients
+from fanfold._gradients import (
+    FORWARD,
+    NO_OPTIONS,
+    NOT_QUANTISED,
+    Options,
+    Origin,
+    Quantising,
+    needs_gradient,
+)
+from fanfold.plan import Plan
+from fanfold.quantised import QuantisedRows, stand_in_for
 
 Tensor = torch.Tensor
 
 
-def tracks(*tensors: Tensor | None) -> bool:
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
-                return True
-    return False
-
-
 class Eager:
-    def __init__(self, endpoint: Endpoint) -> None:
-        self.endpoint = endpoint
+    """See `_gradients.Calls`."""
 
-    def plan(
-        self,
-        spec: PlanSpec,
-        routing: Tensor,
-        table: Tensor | None,
-        arrays: Sequence[Tensor],
-        narrowing: Narrowing,
-    ) -> Plan:
-        """With a capacity, the planning is left to the first fan-out, which may fuse the two."""
-        plan = self.endpoint.new_plan(spec, routing, table)
-        if spec.capacity is None:
-            self.endpoint.make_plan(plan, arrays, narrowing)
-        return plan
+    def __init__(self, core: _core.Group, device: torch.device) -> None:
+        self._core = core
+        # Made once, so that a stand-in for quantised rows launches nothing.
+        with torch.inference_mode(False):
+            self._nan = torch.full((), torch.nan, dtype=torch.bfloat16, device=device)
 
-    def fan_out(
+    def dispatch(
         self,
+        arrays: list[Any],
+        route: Any,
+        options: Options = NO_OPTIONS,
+        values: Any = None,
+        quantising: Quantising = NOT_QUANTISED,
+        defer: Any = False,
+        origin: Origin = FORWARD,
+    ) -> tuple[list[Any], Plan]:
+        tracks = needs_gradient(values, *arrays)
+        mode = origin is not FORWARD or torch.is_grad_enabled(), tracks, *origin, None
+        outputs, plan, number, global_scale = self._core.dispatch(
+            arrays, route, options, values, quantising, defer, mode
+        )
+        name, scale_layout, _ = quantising
+        if name is not None:
+            narrow = outputs[0], outputs.pop()
+            outputs[0] = stand_in_for(arrays[0], plan.row_shape, self._nan)
+        if tracks:
+            inputs = *arrays, values
+            tracked = [i for i, x in enumerate(inputs) if x is not None and x.requires_grad]
+            record = self, plan, number, tracked, [outputs[i] for i in tracked]
+            for index, output in zip(tracked, _Dispatch.apply(record, *inputs), strict=True):
+                outputs[index] = output
+        if name is not None:
+            return [
+                QuantisedRows(*narrow, outputs[0], name, scale_layout, global_scale),
+                *outputs[1:],
+            ], plan
+        return outputs, plan
+
+    def combine(
+        self,
+        rows: Any,
         plan: Plan,
-        arrays: Sequence[Tensor],
-        values: Tensor | None,
-        narrowing: Narrowing = PLAIN,
-        defer: bool = False,
-    ) -> Sequence[Tensor]:
-        outputs: Sequence[Tensor]
-        if tracks(values, *arrays):
-            outputs = _FanOut.apply(self, plan, narrowing, defer, values, *arrays)
-        else:
-            outputs = self.endpoint.fan_out(plan, arrays, values, narrowing, defer)
-            if narrowing.format:
-                outputs = _gradients.with_stand_in(plan, arrays[0], outputs)
-        return outputs
-
-    def fold(
-        self,
-        plan: Plan,
-        rows: Tensor,
-        summing: Summing,
-        into: Tensor | None = None,
-        defer: bool = False,
+        weights: Any = None,
+        values: Any = None,
+        addends: Sequence[Any] = (),
+        invariant: Any = False,
+        into: Any = None,
+        defer: Any = False,
+        origin: Origin = FORWARD,
     ) -> tuple[Tensor, Tensor | None]:
-        weights, values, addends, invariant = summing
-        if not tracks(rows, weights, values, *addends):
-            return self.endpoint.fold(plan, rows, summing, into, defer)
-        tokens, returned = _Fold.apply(
-            self, plan, invariant, defer, rows, weights, values, *addends
+        tracks = needs_gradient(rows, weights, values, into, *addends)
+        sums, returned, number = self._core.combine(
+            rows,
+            plan,
+            weights,
+            values,
+            [*addends],
+            invariant,
+            into,
+            defer,
+            (False, tracks, *origin, None),
         )
-        return tokens, returned
+        if tracks:
+            record = self, plan, number, (sums, returned)
+            sums, returned = _Combine.apply(record, rows, weights, values, *addends)
+        return sums, returned
 
-    def scale(
-        self, plan: Plan, gradient: Tensor, rows: Tensor, weights: Tensor
+    def combine_backward(
+        self, gradient: Tensor, plan: Plan, rows: Tensor, weights: Tensor, origin: Origin
     ) -> tuple[Tensor, Tensor]:
-        gradients: tuple[Tensor, Tensor] = once_differentiable(self.endpoint.scale)(
-            plan, gradient, rows, weights
+        return self._core.combine_backward(
+            gradient, plan, rows, weights, (True, False, *origin, None)
         )
-        return gradients
 
 
-class _FanOut(torch.autograd.Function):
+# The call has been made by now. Its outputs come in a record, so autograd takes them for new ones.
+
+
+class _Dispatch(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        calls: Eager,
-        plan: Plan,
-        narrowing: Narrowing,
-        defer: bool,
-        values: Tensor | None,
-        *arrays: Tensor,
-    ) -> tuple[Tensor, ...]:
-        ctx.calls, ctx.plan = calls, plan
-        outputs = calls.fan_out(plan, arrays, values, narrowing, defer)
-        tracked = {i for i, x in enumerate((*arrays, values)) if x is not None and x.requires_grad}
-        ctx.mark_non_differentiable(*(out for i, out in enumerate(outputs) if i not in tracked))
-        # Autograd would otherwise fill a gradient as large as the rows for each of those.
-        ctx.set_materialize_grads(False)
-        ctx.forms = [
-            (out.shape, out.dtype) if i in tracked else None for i, out in enumerate(outputs)
-        ]
+    def forward(ctx: Any, record: tuple[Any, ...], *inputs: Tensor | None) -> tuple[Tensor, ...]:
+        *ctx.call, ctx.tracked, outputs = record
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        for_values, *for_arrays = ctx.needs_input_grad[4:]
-        device = ctx.calls.endpoint.device
-        gradients: list[Any] = [
-            torch.zeros((), dtype=form[1], device=device).expand(form[0])
-            if form and gradient is None
-            else gradient
-            for gradient, form in zip(given, ctx.forms, strict=True)
-        ]
-        results, values = _gradients.of_fan_out(
-            ctx.calls, ctx.plan, gradients, for_arrays, for_values
-        )
-        return None, None, None, None, values, *results
+    def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
+        calls, plan, number = ctx.call
+        by_input = dict(zip(ctx.tracked, given, strict=True))
+        gradients = [by_input.get(index) for index in range(len(ctx.needs_input_grad) - 1)]
+        return None, *_gradients.of_dispatch(calls, plan, number, gradients)
 
 
-class _Fold(torch.autograd.Function):
+class _Combine(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        calls: Eager,
-        plan: Plan,
-        invariant: bool,
-        defer: bool,
-        rows: Tensor,
-        weights: Tensor | None,
-        values: Tensor | None,
-        *addends: Tensor,
-    ) -> tuple[Tensor, Tensor | None]:
-        ctx.calls, ctx.plan, ctx.num_addends = calls, plan, len(addends)
+        ctx: Any, record: tuple[Any, ...], rows: Tensor, weights: Tensor | None, *_: Tensor | None
+    ) -> Any:
+        *ctx.call, outputs = record
         if weights is not None:
             ctx.save_for_backward(rows, weights)
-        return calls.endpoint.fold(
-            plan, rows, Summing(weights, values, addends, invariant), None, defer
-        )
+        return outputs
 
     @staticmethod
-    def backward(
-        ctx: Any, gradient: Tensor, value_gradient: Tensor | None
-    ) -> tuple[Tensor | None, ...]:
-        gradients = _gradients.of_fold(
-            ctx.calls, ctx.plan, gradient, value_gradient, ctx.saved_tensors
-        )
-        return None, None, None, None, *gradients, *[gradient] * ctx.num_addends
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        calls, plan, number = ctx.call
+        gradients = _gradients.of_combine(calls, plan, number, given, ctx.saved_tensors)
+        return None, *gradients, *[given[0] for _ in ctx.needs_input_grad[4:]]

@@ -1,7 +1,9 @@
 """Set-up between processes: agreeing on arguments, and memory that all ranks can reach."""
 
-import contextlib
+import pickle
+import time
 from collections.abc import Callable
+from numbers import Real
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -10,6 +12,11 @@ import torch.distributed as dist
 from fanfold import _core
 
 T = TypeVar("T")
+
+_FIRST_NAP_SECONDS = 1e-4
+_LONGEST_NAP_SECONDS = 0.1
+#: For a rank that has to tell its peers that its own timeout is wrong.
+_FALLBACK_TIMEOUT = 600
 
 
 class SharedMemory(NamedTuple):
@@ -25,6 +32,9 @@ class LocalPeers:
     def __init__(self, rank: int, num_ranks: int, device: torch.device) -> None:
         self.rank, self.num_ranks, self.device = rank, num_ranks, device
 
+    def begin(self, call: str) -> None:
+        pass
+
     def gather(self, mine: T) -> list[T]:
         return [mine] * self.num_ranks
 
@@ -37,9 +47,15 @@ class LocalPeers:
 
 
 class Peers:
-    """The ranks of a process group. Every method is collective."""
+    """The ranks of a process group. Every method is collective.
 
-    def __init__(self, process_group: dist.ProcessGroup | None, device: torch.device) -> None:
+    They talk through the process group's store. Unlike a collective, a wait on that can give up,
+    name the rank that is missing, and leave the process group as it was.
+    """
+
+    def __init__(
+        self, process_group: dist.ProcessGroup | None, device: torch.device, timeout: Any
+    ) -> None:
         if process_group is None:
             if not dist.is_initialized():
                 raise ValueError(
@@ -55,13 +71,59 @@ class Peers:
         self.device = device
         self.rank = process_group.rank()
         self.num_ranks = process_group.size()
+        self._timeout = (
+            float(timeout)
+            if isinstance(timeout, Real) and float(timeout) > 0
+            else _FALLBACK_TIMEOUT
+        )
+        #: None with the MPI back end, which has no store.
+        self.store: Any = None
+        if dist.get_backend(process_group) != "mpi":
+            self.store = dist.PrefixStore("fanfold", process_group.get_group_store())  # type: ignore[attr-defined]
 
-    def gather(self, mine: T) -> list[T]:
-        gathered: list[Any] = [None] * self.num_ranks
-        on_gpu = self.device.type == "cuda"
-        with torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext():
-            dist.all_gather_object(gathered, mine, group=self.process_group)
-        return gathered
+    def begin(self, call: str) -> None:
+        """Fails on all ranks unless all are at the start of the same set-up call."""
+        self.agree({"the set-up call": call}, "begin")
+
+    def gather(self, mine: T, topic: str = "") -> list[T]:
+        if self.store is None:
+            gathered: list[Any] = [None] * self.num_ranks
+            dist.all_gather_object(gathered, (topic, mine), group=self.process_group)
+        else:
+            try:
+                gathered = self._gather_in_store(self.store, pickle.dumps((topic, mine)))
+            except dist.DistError as error:
+                raise _core.PeerTimeout(f"set-up lost the process group's store: {error}") from None
+        if any(theirs != topic for theirs, _ in gathered):
+            raise _core.MismatchError("ranks are at different steps of set-up")
+        return [value for _, value in gathered]
+
+    def _gather_in_store(self, store: Any, mine: bytes) -> list[Any]:
+        step = store.add(f"steps/{self.rank}", 1)
+        keys = [f"{step}/{rank}" for rank in range(self.num_ranks)]
+        store.set(keys[self.rank], mine)
+        if store.add(f"{step}/arrived", 1) == self.num_ranks:
+            store.set(f"{step}/all", pickle.dumps(store.multi_get(keys)))
+            # Every rank has read the step before, or it would not be here.
+            store.delete_key(f"{step - 1}/all")
+            store.delete_key(f"{step}/arrived")
+
+        deadline, nap = time.monotonic() + self._timeout, _FIRST_NAP_SECONDS
+        while not store.check([f"{step}/all"]):
+            if time.monotonic() > deadline:
+                missing = [str(rank) for rank, key in enumerate(keys) if not store.check([key])]
+                # Taking this step back lets the ranks try again.
+                store.add(f"{step}/arrived", -1)
+                store.add(f"steps/{self.rank}", -1)
+                raise _core.PeerTimeout(
+                    f"rank {', '.join(missing) or 'unknown'} did not join set-up in time "
+                    f"(the timeout on rank {self.rank} is {self._timeout} s)"
+                )
+            time.sleep(nap)
+            nap = min(1.5 * nap, _LONGEST_NAP_SECONDS)
+        everyone = [pickle.loads(each) for each in pickle.loads(store.get(f"{step}/all"))]
+        store.delete_key(keys[self.rank])
+        return everyone
 
     def bootstrap(self) -> _core.Bootstrap:
         return _core.Bootstrap(self.rank, self.num_ranks, lambda mine: b"".join(self.gather(mine)))
@@ -78,8 +140,8 @@ class Peers:
                 raise _core.MismatchError(f"rank {rank} failed to set up: {problem}")
         return result
 
-    def agree(self, mine: dict[str, object]) -> None:
-        for rank, theirs in enumerate(self.gather(mine)):
+    def agree(self, mine: dict[str, object], topic: str = "") -> None:
+        for rank, theirs in enumerate(self.gather(mine, topic)):
             for name in (name for name in mine if theirs[name] != mine[name]):
                 raise _core.MismatchError(
                     f"ranks disagree on {name}: rank {self.rank} has {mine[name]} "

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from fanfold import _arguments
-from fanfold._endpoint import Endpoint
+from fanfold import _core
 from fanfold._peers import LocalPeers, Peers, SharedMemory
+
+#: Shared memory, and the storage over it that the user was given.
+Registered = list[tuple[SharedMemory, weakref.ref[torch.UntypedStorage]]]
 
 
 def _describe(shape: int | Sequence[int], dtype: torch.dtype) -> tuple[list[int], int]:
-    sizes = [
-        _arguments.integer("shape", n) for n in (shape if isinstance(shape, Sequence) else [shape])
-    ]
+    sizes = [_core.integer("shape", n) for n in (shape if isinstance(shape, Sequence) else [shape])]
     if min(sizes, default=0) < 0:
         raise ValueError(f"shape {sizes} has a negative size")
     if not isinstance(dtype, torch.dtype):
@@ -26,19 +26,19 @@ def _describe(shape: int | Sequence[int], dtype: torch.dtype) -> tuple[list[int]
 class SharedTensors:
     """A rank reads its peers' tensors, so memory is released once all ranks have dropped it."""
 
-    def __init__(self, endpoint: Endpoint, peers: Peers | LocalPeers) -> None:
-        self._endpoint = endpoint
-        self._peers = peers
-        self.held: list[tuple[SharedMemory, weakref.ref[torch.UntypedStorage]]] = []
+    def __init__(self, core: _core.Group, peers: Peers | LocalPeers, held: Registered) -> None:
+        self._core, self._peers, self.held = core, peers, held
 
+    @torch.inference_mode(False)
     def empty(self, shape: int | Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         def prepare() -> tuple[list[int], int]:
-            self._endpoint.check()
+            self._core.check()
             return _describe(shape, dtype)
 
+        self._peers.begin("Group.empty")
         sizes, num_bytes = self._peers.attempt(prepare)
         self._release_dropped()
-        core = self._endpoint.core
+        core = self._core
         memory = self._peers.share(core.domain_size, max(num_bytes, dtype.itemsize))
         core.register_memory(memory.addresses, num_bytes)
         # A storage of its own over the same bytes, whose end shows that the user is done with them.
@@ -54,5 +54,5 @@ class SharedTensors:
             if any(users):
                 kept.append(held)
             else:
-                self._endpoint.core.unregister_memory(held[0].mine.data_ptr())
+                self._core.unregister_memory(held[0].mine.data_ptr())
         self.held[:] = kept

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fanfold import _arguments, _core
+from fanfold import _core
 from fanfold._gloo import GlooTransport
 from fanfold._peers import Peers
 
@@ -21,16 +21,19 @@ class Settings(NamedTuple):
     domain_size: Any = None
 
 
-class Counters(NamedTuple):
-    """The tensors that a group's kernels keep up to date."""
+class State(NamedTuple):
+    """What a group's kernels use. The core keeps it alive, and so does a graph that captured it."""
 
     mask: torch.Tensor | None
     waited_ns: torch.Tensor
     rows_per_expert: torch.Tensor
+    #: Of every rank in this process, since a late one may read the tensors of one that failed.
+    registered: list[Any]
 
-    def of(self, rank: int) -> "Counters":
+    @torch.inference_mode(False)
+    def of(self, rank: int) -> "State":
         mask = None if self.mask is None else self.mask[rank]
-        return Counters(mask, self.waited_ns[rank], self.rows_per_expert[rank])
+        return State(mask, self.waited_ns[rank], self.rows_per_expert[rank], self.registered[rank])
 
 
 def refuse_capture(device: torch.device) -> None:
@@ -39,7 +42,7 @@ def refuse_capture(device: torch.device) -> None:
 
 
 def _optional(name: str, value: Any) -> int | None:
-    return None if value is None else _arguments.integer(name, value, bits=32)
+    return None if value is None else _core.integer(name, value, bits=32)
 
 
 def _checked(num_ranks: int, device: torch.device, settings: Settings) -> Settings:
@@ -48,11 +51,12 @@ def _checked(num_ranks: int, device: torch.device, settings: Settings) -> Settin
         raise TypeError(
             f"timeout must be a number of seconds, not {type(settings.timeout).__name__}"
         )
-    _arguments.option("on_timeout", settings.on_timeout, ("raise", "mask"))
+    if settings.on_timeout not in ("raise", "mask"):
+        raise ValueError(f"on_timeout is {settings.on_timeout!r}; it must be 'raise' or 'mask'")
     checked = settings._replace(
         sms=_optional("sms", settings.sms),
         timeout=float(settings.timeout),
-        window_bytes=_arguments.integer("window_bytes", settings.window_bytes),
+        window_bytes=_core.integer("window_bytes", settings.window_bytes),
         bulk_copies=bool(settings.bulk_copies),
         domain_size=_optional("domain_size", settings.domain_size),
     )
@@ -60,17 +64,15 @@ def _checked(num_ranks: int, device: torch.device, settings: Settings) -> Settin
     return checked
 
 
-def _options(
-    device: torch.device, settings: Settings, counters: Counters | None = None
-) -> _core.Options:
+def _options(device: torch.device, settings: Settings, state: State | None = None) -> _core.Options:
     sms, timeout, window_bytes, _, bulk_copies, domain_size = settings
     options = _core.Options(device.index, sms, timeout, window_bytes, bulk_copies, domain_size)
-    if counters is not None:
-        options.set_counters(*(0 if tensor is None else tensor.data_ptr() for tensor in counters))
+    if state is not None:
+        options.set_counters(*(0 if tensor is None else tensor.data_ptr() for tensor in state[:3]))
     return options
 
 
-def _counters(num_ranks: int, num_local: int, device: torch.device, settings: Settings) -> Counters:
+def _state(num_ranks: int, num_local: int, device: torch.device, settings: Settings) -> State:
     """With a row for each rank in this process."""
     # Not inference tensors, which could not be changed outside inference mode.
     with torch.inference_mode(False):
@@ -80,11 +82,12 @@ def _counters(num_ranks: int, num_local: int, device: torch.device, settings: Se
         rows = waited.new_zeros(num_local, _core.MAX_EXPERTS)
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
-    return Counters(mask, waited, rows)
+    return State(mask, waited, rows, [[] for _ in range(num_local)])
 
 
-def connect(peers: Peers, given: Settings) -> tuple[_core.Group, Counters]:
+def connect(peers: Peers, given: Settings) -> tuple[_core.Group, State]:
     device = peers.device
+    peers.begin("Group")
     settings = peers.attempt(lambda: _checked(peers.num_ranks, device, given))
     shared = {
         name: getattr(settings, name) for name in ("window_bytes", "on_timeout", "domain_size")
@@ -93,16 +96,16 @@ def connect(peers: Peers, given: Settings) -> tuple[_core.Group, Counters]:
     if settings.domain_size is None:
         found = _core.find_domain_size(peers.bootstrap(), device.index)
         settings = settings._replace(domain_size=found)
-    counters = peers.attempt(lambda: _counters(peers.num_ranks, 1, device, settings))
-    options = _options(device, settings, counters)
+    state = peers.attempt(lambda: _state(peers.num_ranks, 1, device, settings))
+    options = _options(device, settings, state)
     needs_gloo = device.type == "cpu" and settings.domain_size < peers.num_ranks
     transport = GlooTransport(peers, settings.timeout) if needs_gloo else None
-    return _core.connect(peers.bootstrap(), options, transport, counters), counters.of(0)
+    return _core.connect(peers.bootstrap(), options, transport, device, state), state.of(0)
 
 
-def local(ranks: Any, device: torch.device, given: Settings) -> list[tuple[_core.Group, Counters]]:
-    count = _arguments.integer("ranks", ranks, bits=32)
+def local(ranks: Any, device: torch.device, given: Settings) -> list[tuple[_core.Group, State]]:
+    count = _core.integer("ranks", ranks, bits=32)
     settings = _checked(count, device, given._replace(domain_size=count))
-    counters = _counters(count, count, device, settings)
-    cores = _core.local(count, counters, _options(device, settings, counters))
-    return [(core, counters.of(core.rank)) for core in cores]
+    state = _state(count, count, device, settings)
+    cores = _core.local(count, _options(device, settings, state), device, state)
+    return [(core, state.of(core.rank)) for core in cores]

@@ -1,28 +1,33 @@
 """The ranks of an expert-parallel layer, and the calls that move tokens between them."""
 
-import concurrent.futures
 import contextlib
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import Any, Literal, NoReturn
 
 import torch
 import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling, is_exporting
 
-from fanfold import _arguments, _core, _eager, _registered, _requests, _setup
-from fanfold._endpoint import Endpoint
+from fanfold import _core, _registered, _setup
+from fanfold._devices import Device, choose_device
+from fanfold._eager import Eager
 from fanfold._peers import LocalPeers, Peers
+from fanfold._registry import CORES
 from fanfold.placement import Placement
-from fanfold.plan import BY_TOKEN, Plan
-from fanfold.quantised import QuantisedRows
+from fanfold.plan import Plan
 from fanfold.report import Report
 
-if TYPE_CHECKING:
-    from fanfold._compiled import Compiled
-
 Tensor = torch.Tensor
-Device = torch.device | str | int | None
 
 _DEFAULT_TIMEOUT = 600.0
+
+
+def _compiled() -> ModuleType:
+    # Imported late, since it brings in PyTorch's compiler, which takes a second.
+    from fanfold import _compiled
+
+    return _compiled
 
 
 def window_bytes_for(
@@ -35,9 +40,14 @@ def window_bytes_for(
     return _core.window_bytes_for(ranks, tokens, top_k, num_experts, row_bytes, masking)
 
 
-def find_domain_size(process_group: dist.ProcessGroup | None = None, device: Device = None) -> int:
+def find_domain_size(
+    process_group: dist.ProcessGroup | None = None,
+    device: Device = None,
+    timeout: float = _DEFAULT_TIMEOUT,
+) -> int:
     """How many consecutive ranks can share memory: a group's default `domain_size`. Collective."""
-    peers = Peers(process_group, _arguments.device(device))
+    peers = Peers(process_group, choose_device(device), timeout)
+    peers.begin("find_domain_size")
     return _core.find_domain_size(peers.bootstrap(), peers.device.index)
 
 
@@ -70,11 +80,11 @@ class Group:
         bulk_copies: bool = True,
         domain_size: int | None = None,
     ) -> None:
-        chosen = _arguments.device(device)
+        chosen = choose_device(device)
         _setup.refuse_capture(chosen)
-        peers = Peers(process_group, chosen)
+        peers = Peers(process_group, chosen, timeout)
         settings = _setup.Settings(sms, timeout, window_bytes, on_timeout, bulk_copies, domain_size)
-        self._attach(*_setup.connect(peers, settings), peers, window_bytes, None)
+        self._attach(*_setup.connect(peers, settings), peers, settings, None)
 
     @classmethod
     def local(
@@ -89,46 +99,44 @@ class Group:
         bulk_copies: bool = True,
     ) -> list["Group"]:
         """All ranks in this process, on one device. `fanfold.run` gives each a thread."""
-        chosen = _arguments.device(device)
+        chosen = choose_device(device)
         _setup.refuse_capture(chosen)
         settings = _setup.Settings(sms, timeout, window_bytes, on_timeout, bulk_copies)
-        groups, family = [], list[object]()
-        for core, counters in _setup.local(ranks, chosen, settings):
+        groups, family = [], object()
+        for core, state in _setup.local(ranks, chosen, settings):
             peers = LocalPeers(core.rank, core.num_ranks, chosen)
             groups.append(cls.__new__(cls))
-            groups[-1]._attach(core, counters, peers, window_bytes, family)
+            groups[-1]._attach(core, state, peers, settings, family)
         return groups
 
     def _attach(
         self,
         core: _core.Group,
-        counters: _setup.Counters,
+        state: _setup.State,
         peers: Peers | LocalPeers,
-        window_bytes: int,
-        family: list[object] | None,
+        settings: _setup.Settings,
+        family: object,
     ) -> None:
         device = peers.device
-        self._endpoint = Endpoint(core, device, counters.mask is not None)
-        self._eager = _eager.Eager(self._endpoint)
-        self._window_bytes = int(window_bytes)
-        shared = _registered.SharedTensors(self._endpoint, peers)
-        self._shared: _registered.SharedTensors | None = shared
-        # Shared by the ranks of a local group. A late one may read the tensors of one that failed.
+        self._core = CORES[core.number] = core
+        self._number = core.number
+        self._eager = Eager(core, device)
+        self._window_bytes, self._timeout = int(settings.window_bytes), float(settings.timeout)
+        self._shared: _registered.SharedTensors | None = _registered.SharedTensors(
+            core, peers, state.registered
+        )
+        #: What the ranks of a local group have in common, or None.
         self._family = family
-        if family is not None:
-            family.append(shared.held)
-        self._own_thread: concurrent.futures.Executor | None = None
-        self._own_stream: torch.cuda.Stream | None = None
         self.device = device
         self.rank = core.rank
         self.num_ranks = core.num_ranks
         self.domain_size = core.domain_size
         self.sms = core.sms
         #: With on_timeout="mask", int32 [ranks]. This rank leaves out those that are not zero.
-        self.mask = counters.mask
+        self.mask = state.mask
         #: int64 [ranks]: nanoseconds that this rank has waited for each to join its calls.
-        self.waited_ns = counters.waited_ns
-        self._rows_per_expert = counters.rows_per_expert
+        self.waited_ns = state.waited_ns
+        self._rows_per_expert = state.rows_per_expert
         self._reported = torch.zeros(
             core.num_ranks + _core.MAX_EXPERTS, dtype=torch.int64, device="cpu"
         )
@@ -136,24 +144,18 @@ class Group:
     @property
     def network_bytes(self) -> int:
         """Bytes that this rank has queued for other domains, leaving out a graph's replays."""
-        return self._endpoint.core.network_bytes
-
-    def _compiled(self) -> "Compiled":
-        # Imported late, since it brings in PyTorch's compiler, which takes a second.
-        from fanfold._compiled import Compiled
-
-        return Compiled(self._endpoint.number, self.num_ranks, self.domain_size, self._window_bytes)
+        return self._core.network_bytes
 
     def dispatch(
         self,
         x: Tensor | Sequence[Tensor],
         topk_ids: Tensor | Plan,
         num_experts: int | None = None,
-        pad_multiple: int = 1,
+        pad_multiple: int | None = None,
         capacity: int | None = None,
-        on_overflow: Literal["raise", "drop"] = "raise",
+        on_overflow: Literal["raise", "drop"] | None = None,
         *,
-        layout: Literal["expert", "token", "strided"] = "expert",
+        layout: Literal["expert", "token", "strided"] | None = None,
         placement: Placement | None = None,
         values: Tensor | None = None,
         quantise: str | None = None,
@@ -166,13 +168,14 @@ class Group:
         Args:
             x: [tokens, ...] of any type, or a tuple of such arrays.
             topk_ids: Integer [tokens, top-k] expert ids with -1 for none, a boolean
-                [tokens, experts] map, or the plan of an earlier call.
+                [tokens, experts] map, or the plan of an earlier call. A plan fixes the next five
+                options and the placement.
             num_experts: Over all ranks. A map or a placement has its own.
             pad_multiple: Each expert's rows are padded with zero rows to a multiple of this.
             capacity: The rows to return. With it the call does not wait, and can be captured.
-            on_overflow: What happens to rows beyond the capacity.
-            layout: "token" gives one row per token and rank; see `Plan.local_experts`. "strided"
-                gives [local experts, capacity, ...].
+            on_overflow: What happens to rows beyond the capacity; "raise" by default.
+            layout: "expert" by default. "token" gives one row per token and rank; see
+                `Plan.local_experts`. "strided" gives [local experts, capacity, ...].
             placement: Which rank holds which experts, in place of equal consecutive runs.
             values: A number per choice, shaped like the routing, that travels with the rows.
             quantise: "fp8", "fp8-pow2", "fp8-ue8m0", "mxfp8" or "nvfp4" turns the first array's
@@ -185,46 +188,15 @@ class Group:
             The rows and the plan. The rows are a tuple if `x` is one or if there are `values`,
             which then come last, as float32.
         """
-        device, is_tuple = self.device, isinstance(x, (tuple, list))
-        options = num_experts, pad_multiple, capacity, on_overflow, layout, placement
-        is_planned, compiles = isinstance(topk_ids, Plan), torch.compiler.is_compiling()
-        try:
-            if isinstance(topk_ids, Plan):
-                plan, spec = topk_ids, topk_ids._spec
-                if options != _requests.UNSET_PLAN_OPTIONS:
-                    _requests.check_repeated_options(plan, options)
-            else:
-                routing = _arguments.routing(topk_ids, device)
-                spec, table = _requests.plan_spec(routing, self.num_ranks, options)
-            arrays: list[Any] = [*x] if is_tuple else [x]
-            for array in arrays:
-                _arguments.rows("x", array, device, (spec.num_tokens,), "tokens in the routing")
-            if not arrays:
-                raise ValueError("x is an empty tuple")
-            if values is not None:
-                values = _arguments.numbers(
-                    "values", values, device, (spec.num_tokens, spec.num_columns)
-                )
-            narrowing = _requests.narrowing(arrays, quantise, scale_layout, global_scale)
-            if defer and (compiles or (spec.capacity is None and not is_planned)):
-                raise ValueError("defer needs a capacity or a plan, and cannot be compiled")
-        except Exception:
-            self.reject()
-            raise
-
-        count = len(arrays)
-        calls = self._compiled() if compiles else self._eager
-        if not is_planned:
-            if spec.layout == BY_TOKEN:
-                # The routing travels as one more array, so that servers know what each row chose.
-                arrays.append(routing if routing.dtype == torch.bool else routing.long())
-            plan = calls.plan(spec, routing, table, arrays, narrowing)
-        rows: list[Any] = [*calls.fan_out(plan, arrays, values, narrowing, bool(defer))]
-        if len(arrays) > count:
-            plan._row_routing = rows.pop(count)
-            plan._first_expert = self.rank * (spec.num_experts // self.num_ranks)
-        if narrowing.format:
-            rows = [QuantisedRows(rows[-2], rows[-1], rows[0], narrowing), *rows[1:-2]]
+        is_tuple = isinstance(x, (tuple, list))
+        arrays = [*x] if is_tuple else [x]
+        table = placement._table if isinstance(placement, Placement) else placement
+        options = num_experts, pad_multiple, capacity, on_overflow, layout, table
+        arguments = arrays, topk_ids, options, values, (quantise, scale_layout, global_scale), defer
+        if is_dynamo_compiling() or is_exporting():
+            rows, plan = _compiled().dispatch(self, *arguments)
+        else:
+            rows, plan = self._eager.dispatch(*arguments)
         return (tuple(rows) if is_tuple or values is not None else rows[0]), plan
 
     def combine(
@@ -254,33 +226,22 @@ class Group:
         Returns:
             [tokens, ...]. With `values`, that and float32 values shaped like the routing.
         """
-        compiles = torch.compiler.is_compiling()
-        try:
-            if not isinstance(plan, Plan):
-                raise TypeError(f"plan must be a Plan, not {type(plan).__name__}")
-            _arguments.rows("out", out, self.device, plan.row_shape, "rows in the plan")
-            _arguments.summed("out", out)
-            summing = _requests.summing(out, plan, weights, values, addend, invariant)
-            if into is not None:
-                _requests.like_the_sums("into", into, out, plan)
-                if not into.is_contiguous() or _eager.tracks(
-                    into, out, *summing[:2], *summing.addends
-                ):
-                    raise ValueError("into must be contiguous, and no input may need a gradient")
-            if compiles and (defer or into is not None):
-                raise ValueError("defer and into cannot be compiled")
-        except Exception:
-            self.reject()
-            raise
-        if compiles:
-            tokens, returned = self._compiled().fold(plan, out, summing)
+        addends = (
+            () if addend is None else addend if isinstance(addend, (tuple, list)) else [addend]
+        )
+        arguments = out, plan, weights, values, addends, invariant, into, defer
+        if is_dynamo_compiling() or is_exporting():
+            results = _compiled().combine(self, *arguments)
         else:
-            tokens, returned = self._eager.fold(plan, out, summing, into, bool(defer))
-        return tokens if values is None else (tokens, returned)
+            results = self._eager.combine(*arguments)
+        return results[0] if values is None else results
 
     def receive(self) -> None:
-        """Finishes the deferred call, if there is one. Any other call does so first."""
-        self._endpoint.receive()
+        """Finishes the deferred call, if there is one, and makes the current stream wait for it.
+
+        Any other call does so first.
+        """
+        self._core.receive()
 
     def empty(self, shape: int | Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
         """A tensor that peers can read in place, which saves dispatch or combine a copy.
@@ -298,25 +259,50 @@ class Group:
 
         For wrappers that check arguments themselves; fanfold's own checks already do it.
         """
-        if not torch.compiler.is_compiling():
-            self._endpoint.reject()
+        if is_dynamo_compiling() or is_exporting():
+            _compiled().reject(self)
+        else:
+            self._core.reject()
+
+    @contextlib.contextmanager
+    def rejecting(self) -> Iterator[None]:
+        """For a wrapper's whole call: if the block raises, that counts as one refused call."""
+        refused = self._core.num_refused
+        try:
+            yield
+        except BaseException:
+            if self._core.num_refused == refused:
+                self._core.reject()
+            raise
+
+    def _refuse(self, kind: type[Exception], message: str) -> NoReturn:
+        """Counts a call that a module refuses, in compiled code too, and raises."""
+        if is_dynamo_compiling() or is_exporting():
+            _compiled().leave_graph(self, message)
+            _compiled().eagerly(self._core, "reject")
+        else:
+            self._core.reject()
+        raise kind(message)
 
     def check(self) -> None:
         """Waits for queued calls and for the current stream, and raises what they reported."""
-        self._endpoint.check()
+        self._core.check()
 
     def report(self) -> Report:
         """The load and the waits since the last report. It waits as `check` does."""
         self.check()
         totals = torch.cat([self.waited_ns, self._rows_per_expert]).cpu()
         news, self._reported = totals - self._reported, totals
-        rows = news[self.num_ranks :][: self._endpoint.core.most_segments]
+        rows = news[self.num_ranks :][: self._core.most_segments]
         return Report(self.rank, rows.tolist(), (news[: self.num_ranks].double() / 1e9).tolist())
 
     def close(self) -> None:
         """Waits as `check` does, raises an error that no call has raised, and frees the window."""
-        self._endpoint.close()
-        self._shared = None
+        try:
+            self._core.close()
+        finally:
+            if not self._core.is_open:
+                self._shared = None
 
     def __enter__(self) -> "Group":
         return self
@@ -327,7 +313,7 @@ class Group:
             return
         # Queued calls may wait for peers that will never come, and their error would hide this one.
         with contextlib.suppress(_core.Error):
-            self._endpoint.core.cancel()
+            self._core.cancel()
             self.close()
 
     def __repr__(self) -> str:

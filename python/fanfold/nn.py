@@ -62,12 +62,12 @@ class Shard:
         capacity: int | None = None,
     ) -> Tensor:
         """`tokens` is x, the ids and the weights, with any leading dimensions."""
+        if not all(isinstance(array, Tensor) for array in tokens):
+            self.group._refuse(TypeError, "x, topk_ids and topk_weights must be tensors")
         x, ids, weights = (torch.atleast_2d(array).flatten(0, -2) for array in tokens)
         if x.shape[1] != gate_up_proj.shape[2]:
-            self.group.reject()
-            raise ValueError(
-                f"x has hidden size {x.shape[1]}, but the experts take {gate_up_proj.shape[2]}"
-            )
+            sizes = f"hidden size {x.shape[1]}, but the experts take {gate_up_proj.shape[2]}"
+            self.group._refuse(ValueError, f"x has {sizes}")
         dtype = gate_up_proj.dtype
         if torch.is_autocast_enabled(x.device.type):
             dtype = torch.get_autocast_dtype(x.device.type)

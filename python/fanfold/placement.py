@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
-from fanfold import _arguments, _core
+from fanfold import _core
+from fanfold._devices import choose_device
+from fanfold.plan import PlacementTable
 
 
 class Placement:
@@ -30,9 +32,15 @@ class Placement:
                 f"slots has shape {list(table.shape)}; it must be [ranks, slots per rank]"
             )
         self.slots: tuple[tuple[int, ...], ...] = tuple(map(tuple, table.tolist()))
-        self.num_experts = _arguments.integer("num_experts", num_experts)
-        words, self._fingerprint = _core.placement_table(table.flatten().tolist(), self.num_experts)
-        self._table = torch.tensor(words, dtype=torch.int32, device=_arguments.device(device))
+        self.num_experts = _core.integer("num_experts", num_experts)
+        words, fingerprint = _core.placement_table(table.flatten().tolist(), self.num_experts)
+        with torch.inference_mode(False):
+            on_device = torch.tensor(words, dtype=torch.int32, device=choose_device(device))
+        # Has a graph that reads the table keep it alive.
+        on_device.fanfold_placement = True  # type: ignore[attr-defined]
+        self._table = PlacementTable(
+            on_device, len(table), table.numel(), self.num_experts, fingerprint
+        )
 
 
 def balance(
@@ -49,10 +57,7 @@ def balance(
     weights = torch.as_tensor(loads, device="cpu").double()
     if weights.dim() != 1 or len(weights) == 0 or not (weights.isfinite() & (weights >= 0)).all():
         raise ValueError("loads must be one finite, non-negative number per expert")
-    if (
-        _arguments.integer("num_ranks", num_ranks) < 1
-        or _arguments.integer("spare_slots", spare_slots) < 0
-    ):
+    if _core.integer("num_ranks", num_ranks) < 1 or _core.integer("spare_slots", spare_slots) < 0:
         raise ValueError("num_ranks must be positive, and spare_slots must not be negative")
     each = -(-(len(weights) + spare_slots) // num_ranks)
     copies = _replicate(weights.tolist(), spare_slots, num_ranks)

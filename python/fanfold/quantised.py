@@ -6,9 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-SCALE_LAYOUTS = ("rows", "columns", "swizzled")
-ROWS, COLUMNS, SWIZZLED = range(3)
-
 _TILE_ROWS = 128
 _WORD_BYTES = 4
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
@@ -22,24 +19,13 @@ class _Format(NamedTuple):
     scales_per_entry: int
 
 
-#: In the order of the core's Quantisation.
 FORMATS = {
-    None: _Format(1, torch.bfloat16, 1, torch.float32, 1),
     "fp8": _Format(128, torch.float8_e4m3fn, 1, torch.float32, 1),
     "fp8-pow2": _Format(128, torch.float8_e4m3fn, 1, torch.float32, 1),
     "fp8-ue8m0": _Format(128, torch.float8_e4m3fn, 1, torch.int32, 4),
     "mxfp8": _Format(32, torch.float8_e4m3fn, 1, torch.float8_e8m0fnu, 1),
     "nvfp4": _Format(16, torch.float4_e2m1fn_x2, 2, torch.float8_e4m3fn, 1),
 }
-NAMES = tuple(FORMATS)
-
-
-class Narrowing(NamedTuple):
-    """What a dispatch does to its first array, and how it lays out the scales."""
-
-    format: int = 0
-    scale_layout: int = ROWS
-    global_scale: torch.Tensor | None = None
 
 
 def _round_up(value: int, multiple: int) -> int:
@@ -47,18 +33,14 @@ def _round_up(value: int, multiple: int) -> int:
 
 
 def empty_scales(
-    like: torch.Tensor, row_shape: tuple[int, ...], width: int, dtype: torch.dtype, layout: int
+    like: torch.Tensor, row_shape: tuple[int, ...], width: int, dtype: torch.dtype, layout: str
 ) -> torch.Tensor:
-    if layout == ROWS:
+    if layout == "rows":
         return like.new_empty((*row_shape, width), dtype=dtype)
-    if (dtype.itemsize == _WORD_BYTES) != (layout == COLUMNS):
-        raise ValueError(f'scale_layout="{SCALE_LAYOUTS[layout]}" does not suit scales of {dtype}')
     *experts, rows = row_shape
-    if layout == COLUMNS:
+    if layout == "columns":
         pitch = rows if experts else _round_up(rows, _WORD_BYTES)
         return like.new_empty((*experts, width, pitch), dtype=dtype)[..., :rows].mT
-    if experts and rows % _TILE_ROWS:
-        raise ValueError(f"swizzled scales need a capacity that is a multiple of {_TILE_ROWS}")
     shape = (*experts, _round_up(rows, _TILE_ROWS), _round_up(width, _WORD_BYTES))
     scales = like.new_empty(shape, dtype=torch.uint8)
     if rows % _TILE_ROWS:
@@ -67,15 +49,22 @@ def empty_scales(
 
 
 def empty_rows(
-    tokens: torch.Tensor, row_shape: tuple[int, ...], narrowing: Narrowing
+    tokens: torch.Tensor, row_shape: tuple[int, ...], name: str, scale_layout: str
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The elements and the scales."""
-    form, hidden = FORMATS[NAMES[narrowing.format]], tokens.shape[1]
+    form, hidden = FORMATS[name], tokens.shape[1]
     width = -(-hidden // (form.block * form.scales_per_entry))
     return (
         tokens.new_empty((*row_shape, hidden // form.elements_per_byte), dtype=form.elements),
-        empty_scales(tokens, row_shape, width, form.scales, narrowing.scale_layout),
+        empty_scales(tokens, row_shape, width, form.scales, scale_layout),
     )
+
+
+def stand_in_for(
+    tokens: torch.Tensor, row_shape: tuple[int, ...], nan: torch.Tensor | None = None
+) -> torch.Tensor:
+    nan = tokens.new_full((), torch.nan) if nan is None else nan
+    return nan.expand(row_shape + tokens.shape[1:]).detach()
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -97,14 +86,16 @@ class QuantisedRows:
     #: Stands for the rows in autograd, since a gradient takes the type of its tensor: bfloat16 of
     #: their shape, all NaN, and without memory. A gradient for it goes straight to the tokens.
     stand_in: torch.Tensor
-    _narrowing: Narrowing
+    _format: str
+    _scale_layout: str
+    _global_scale: torch.Tensor | None
 
     def __iter__(self) -> Iterator[torch.Tensor]:
         return iter((self.elements, self.scales))
 
     def dequantise(self, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
         """The rows' values, by plain PyTorch operations, with the straight-through gradient."""
-        form, hidden = FORMATS[NAMES[self._narrowing.format]], self.stand_in.shape[-1]
+        form, hidden = FORMATS[self._format], self.stand_in.shape[-1]
         if form.elements_per_byte == 1:
             elements = self.elements.float()
         else:
@@ -112,8 +103,8 @@ class QuantisedRows:
             values = torch.tensor([*_E2M1, *(-float(v) for v in _E2M1)], device=codes.device)
             elements = values[torch.stack([codes & 15, codes >> 4], -1).flatten(-2)]
         decoded = elements * self._plain_scales().repeat_interleave(form.block, -1)[..., :hidden]
-        if self._narrowing.global_scale is not None:
-            decoded = decoded / self._narrowing.global_scale
+        if self._global_scale is not None:
+            decoded = decoded / self._global_scale
         result: torch.Tensor = _StraightThrough.apply(self.stand_in, decoded.to(dtype))
         return result
 
@@ -121,7 +112,7 @@ class QuantisedRows:
         scales = self.scales
         if scales.dtype == torch.int32:
             scales = scales.clone(memory_format=torch.contiguous_format).view(torch.float8_e8m0fnu)
-        if self._narrowing.scale_layout != SWIZZLED:
+        if self._scale_layout != "swizzled":
             return scales.float()
         tiles = scales.float().view(-1, scales.shape[-1] // _WORD_BYTES, 32, 4, _WORD_BYTES)
         return tiles.permute(0, 3, 2, 1, 4).reshape(scales.shape)[..., : self.elements.shape[-2], :]

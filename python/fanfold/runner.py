@@ -1,8 +1,13 @@
 """Runs the ranks of a local group, a thread each."""
 
 import concurrent.futures
+import contextlib
+import queue
+import threading
+import weakref
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 import torch
 
@@ -10,59 +15,68 @@ from fanfold._core import Error
 from fanfold.group import Group
 
 T = TypeVar("T")
+_Job = tuple[Future[Any], Callable[[], Any]]
+
+#: How long ranks get to leave their calls, once those have timed out or been cancelled.
+_LEAVING_SECONDS = 2
+
+
+class _RankThread:
+    """Kept between runs: starting a thread costs as much as several calls, and with the same stream
+    the allocator can reuse the rank's memory. It is a daemon, so a stuck rank cannot block exit."""
+
+    def __init__(self, group: Group) -> None:
+        self.stream = torch.cuda.Stream(group.device) if group.device.type == "cuda" else None
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        name = f"fanfold-rank-{group.rank}"
+        threading.Thread(target=_serve, args=(self._jobs,), name=name, daemon=True).start()
+        weakref.finalize(self, self._jobs.put, None).atexit = False
+
+    def submit(self, job: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self._jobs.put((future, job))
+        return future
+
+
+def _serve(jobs: "queue.SimpleQueue[_Job | None]") -> None:
+    while job := jobs.get():
+        future, action = job
+        try:
+            result = [action()]
+            # The caller may drop the groups as soon as it has the result.
+            del job, action
+            future.set_result(result.pop())
+        except BaseException as error:
+            future.set_exception(error)
+            job = action = None  # type: ignore[assignment]
+            if isinstance(error, SystemExit) and not threading.main_thread().is_alive():
+                return
+        del future
+
+
+_threads: "weakref.WeakKeyDictionary[Group, _RankThread]" = weakref.WeakKeyDictionary()
 
 
 def run(groups: Sequence[Group], function: Callable[[Group], T]) -> list[T]:
     """Calls `function(group)` for every rank of a local group at once, and returns the results.
 
-    On a GPU each rank gets a stream, ordered after the caller's current one; the caller's stream
-    then waits for them all. A CUDA graph can capture the whole run. Backward passes run on the
-    rank's own thread. If ranks fail, the error that caused the others is raised.
+    The caller's grad mode, inference mode, autocast and default device hold on every rank. On a GPU
+    each rank gets a stream, ordered after the caller's current one; the caller's stream then waits
+    for them all. A CUDA graph can capture the whole run. Backward passes run on the rank's own
+    thread.
+
+    If ranks fail, the error that caused the others is raised. Unless that is a `fanfold.Error`, the
+    groups can run again.
     """
     _check_family(groups)
-    device = groups[0].device
-    caller = torch.cuda.current_stream(device) if device.type == "cuda" else None
-    streams = [_fork(group, caller) for group in groups]
-    cores = [group._endpoint.core for group in groups]
-    infers, tracks = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-
-    def run_rank(group: Group, stream: torch.cuda.Stream | None) -> T:
-        if stream is not None:
-            torch.cuda.set_stream(stream)
-        try:
-            # PyTorch's one backward thread per GPU would make the ranks wait in line.
-            with (
-                torch.inference_mode(infers),
-                torch.set_grad_enabled(tracks),
-                torch.autograd.set_multithreading_enabled(False),
-            ):
-                return function(group)
-        except BaseException:
-            # Ranks that go on must not wait for this one.
-            group.reject()
-            raise
-        finally:
-            cores[group.rank].leave_thread()
-
-    cores[0].enter_threads()
-    futures = []
-    try:
-        for group, stream in zip(groups, streams, strict=True):
-            futures.append(_thread_of(group).submit(run_rank, group, stream))
-        concurrent.futures.wait(futures)
-    except KeyboardInterrupt:
-        for core in cores:
-            core.cancel()
-        concurrent.futures.wait(futures)
-        raise
-    for stream in streams:
-        if caller is not None and stream is not None:
-            caller.wait_stream(stream)
-
-    errors = [error for future in futures if (error := future.exception()) is not None]
-    if errors:
-        raise min(errors, key=lambda error: isinstance(error, Error))
-    return [future.result() for future in futures]
+    futures = _run_all(groups, function)
+    errors = [error for each in futures if each.done() and (error := each.exception())]
+    if not errors:
+        return [future.result() for future in futures]
+    cause = min(errors, key=lambda error: isinstance(error, Error))
+    if not isinstance(cause, Error) and all(future.done() for future in futures):
+        _restart(groups)
+    raise cause
 
 
 def _check_family(groups: Sequence[Group]) -> None:
@@ -75,20 +89,86 @@ def _check_family(groups: Sequence[Group]) -> None:
     )
     if not whole:
         raise ValueError("run takes the list that Group.local returned")
+    if not all(group._core.is_open for group in groups):
+        raise Error("the group is closed")
+    if any(group._core.is_in_run for group in groups):
+        raise ValueError("these groups are still in another run")
 
 
-def _thread_of(group: Group) -> concurrent.futures.Executor:
-    # The same thread each time, since starting one costs as much as several calls.
-    if group._own_thread is None:
-        group._own_thread = concurrent.futures.ThreadPoolExecutor(1, f"fanfold-rank-{group.rank}")
-    return group._own_thread
+def _caller_modes() -> Callable[[], list[contextlib.AbstractContextManager[Any]]]:
+    """A maker of contexts that give another thread this one's modes."""
+    infers, tracks = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+    caches, device = torch.is_autocast_cache_enabled(), torch.get_default_device()
+    casts = {
+        kind: torch.get_autocast_dtype(kind)
+        for kind in ("cpu", "cuda")
+        if torch.is_autocast_enabled(kind)
+    }
+    return lambda: [
+        torch.inference_mode(infers),
+        torch.enable_grad() if tracks else torch.no_grad(),
+        *(torch.autocast(kind, dtype, cache_enabled=caches) for kind, dtype in casts.items()),
+        *([] if device.type == "cpu" else [device]),
+        # PyTorch's one backward thread per GPU would make the ranks wait in line.
+        torch.autograd.set_multithreading_enabled(False),
+    ]
 
 
-def _fork(group: Group, caller: torch.cuda.Stream | None) -> torch.cuda.Stream | None:
-    if caller is None:
-        return None
-    # The same stream each time, so that the allocator can reuse the rank's memory.
-    if group._own_stream is None:
-        group._own_stream = torch.cuda.Stream(group.device)
-    group._own_stream.wait_stream(caller)
-    return group._own_stream
+def _run_all(groups: Sequence[Group], function: Callable[[Group], T]) -> list[Future[T]]:
+    """Once one rank has failed, the others get the timeout to finish, and are then left behind."""
+    device, modes = groups[0].device, _caller_modes()
+    caller = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    threads = [_threads.get(g) or _threads.setdefault(g, _RankThread(g)) for g in groups]
+
+    def start(group: Group, thread: _RankThread) -> Future[T]:
+        def run_rank() -> T:
+            try:
+                if thread.stream is not None:
+                    torch.cuda.set_stream(thread.stream)
+                with contextlib.ExitStack() as stack:
+                    for mode in modes():
+                        stack.enter_context(mode)
+                    return function(group)
+            except BaseException:
+                # Ranks that go on must not wait for this one.
+                group.reject()
+                raise
+            finally:
+                group._core.leave_thread()
+
+        if caller is not None and thread.stream is not None:
+            thread.stream.wait_stream(caller)
+        return thread.submit(run_rank)
+
+    for group in groups:
+        group._core.enter_threads()
+    futures: list[Future[T]] = []
+    try:
+        futures.extend(map(start, groups, threads))
+        concurrent.futures.wait(futures, return_when=concurrent.futures.FIRST_EXCEPTION)
+        concurrent.futures.wait(futures, groups[0]._timeout + _LEAVING_SECONDS)
+    except BaseException:
+        for group in groups:
+            group._core.cancel()
+        concurrent.futures.wait(futures, _LEAVING_SECONDS)
+        raise
+    for thread in threads:
+        if caller is not None and thread.stream is not None:
+            caller.wait_stream(thread.stream)
+    return futures
+
+
+def _restart(groups: Sequence[Group]) -> None:
+    """Puts the ranks back in step, unless more than a rank's exception has gone wrong."""
+    is_captured = groups[0].device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    if is_captured or not all(group._core.is_open for group in groups):
+        return
+
+    def settle(group: Group) -> bool:
+        with contextlib.suppress(Error):
+            group.check()
+        return group._core.can_restart
+
+    if all(future.result() for future in _run_all(groups, settle)):
+        for group in groups:
+            group._core.restart()

@@ -139,11 +139,24 @@ fanfold_status fanfold_plan_create(fanfold_group* group, const fanfold_routing* 
   });
 }
 
-int64_t fanfold_plan_num_rows(const fanfold_plan* plan) { return plan->num_rows(); }
-const int64_t* fanfold_plan_tokens_per_expert(const fanfold_plan* plan) {
-  return plan->tokens_per_expert();
+int64_t fanfold_plan_num_rows(const fanfold_plan* plan) {
+  int64_t num_rows = -1;
+  with_status([&] { num_rows = given(plan, "the plan").num_rows(); });
+  return num_rows;
 }
-const int32_t* fanfold_plan_offsets(const fanfold_plan* plan) { return plan->offsets(); }
+
+const int64_t* fanfold_plan_tokens_per_expert(const fanfold_plan* plan) {
+  const int64_t* counts = nullptr;
+  with_status([&] { counts = given(plan, "the plan").tokens_per_expert(); });
+  return counts;
+}
+
+const int32_t* fanfold_plan_offsets(const fanfold_plan* plan) {
+  const int32_t* offsets = nullptr;
+  with_status([&] { offsets = given(plan, "the plan").offsets(); });
+  return offsets;
+}
+
 void fanfold_plan_destroy(fanfold_plan* plan) { delete plan; }
 
 fanfold_status fanfold_dispatch(fanfold_group* group, const fanfold_plan* plan, fanfold_dtype dtype,

@@ -74,9 +74,12 @@ class Backend final : public protocol::Backend {
 
   void write(void* to, std::span<const std::byte> bytes) override {
     const DeviceGuard guard(site_->device().index());
-    check(cudaMemcpy(to, bytes.data(), bytes.size(), cudaMemcpyHostToDevice), "set up a window");
-    // A copy from pageable memory may return before it has landed.
-    check(cudaStreamSynchronize(nullptr), "set up a window");
+    // A stream of its own waits for no other work, and disturbs no capture.
+    const RelaxedCapture relaxed;
+    const auto stream = make_stream();
+    check(cudaMemcpyAsync(to, bytes.data(), bytes.size(), cudaMemcpyHostToDevice, stream.get()),
+          "write to a window");
+    check(cudaStreamSynchronize(stream.get()), "write to a window");
   }
 
   void read(std::span<std::byte> bytes, const void* from, Stream stream) override {
@@ -87,16 +90,35 @@ class Backend final : public protocol::Backend {
   }
 
   void run(std::span<protocol::Launch> launches, Stream stream) override {
-    in_sequence(stream, [&] { launch_or_meet(launches, stream); });
+    in_sequence(stream, [&] {
+      for (protocol::Launch& launch : launches) launch_or_meet(launch, stream);
+    });
+  }
+
+  [[nodiscard]] bool run_fused(protocol::Launch& launch, Stream stream) override {
+    bool is_whole = true;
+    in_sequence(stream, [&] { is_whole = launch_or_meet(launch, stream); });
+    return is_whole;
   }
 
   void run_task(protocol::Task& task, Stream stream) override {
     in_sequence(stream, [&] { launch_task(site_->device().fit(task), task, stream); });
   }
 
-  [[nodiscard]] bool is_capturing(Stream stream) override {
+  [[nodiscard]] std::uint64_t capture_id(Stream stream) override {
     const DeviceGuard guard(site_->device().index());
-    return capture_id(stream) != 0;
+    return gpu::capture_id(stream);
+  }
+
+  void retain_in_graph(Stream stream, const std::shared_ptr<void>& resource) override {
+    const DeviceGuard guard(site_->device().index());
+    gpu::retain_in_graph(stream, resource);
+  }
+
+  void join(Stream stream) override {
+    const DeviceGuard guard(site_->device().index());
+    const std::uint64_t capture = gpu::capture_id(stream);
+    (capture == 0 ? eager_ : captured_).join(stream, capture);
   }
 
   void wait(Stream stream) override {
@@ -109,6 +131,7 @@ class Backend final : public protocol::Backend {
 
   /// If that fails CUDA is gone, and its kernels too.
   void drain() noexcept override {
+    const RelaxedCapture relaxed;
     ignoring_errors([this] { wait_for_launches(); });
   }
 
@@ -123,31 +146,25 @@ class Backend final : public protocol::Backend {
   template <class Queue>
   void in_sequence(cudaStream_t stream, Queue queue) {
     const DeviceGuard guard(site_->device().index());
-    const std::uint64_t capture = capture_id(stream);
+    const std::uint64_t capture = gpu::capture_id(stream);
     Sequence& sequence = capture == 0 ? eager_ : captured_;
     sequence.join(stream, capture);
     queue();
     sequence.extend(stream, capture);
   }
 
-  void launch_or_meet(std::span<protocol::Launch> launches, cudaStream_t stream) {
+  /// False if a fused launch has only planned.
+  bool launch_or_meet(protocol::Launch& launch, cudaStream_t stream) {
     std::optional<Meeting>& meeting = site_->meeting();
-    const protocol::Call& first = launches.front().call;
     const bool meets =
-        meeting && first.phase != protocol::Phase::kSend && meeting->is_needed(stream);
-    if (meets && first.operation != protocol::Operation::kReject) {
-      for (std::size_t i = 0; i < launches.size(); i += Meeting::kMostLaunches) {
-        const auto some =
-            launches.subspan(i, std::min(launches.size() - i, Meeting::kMostLaunches));
-        meeting->launch(site_->device(), some, stream, [this] { return is_hopeless(); });
-      }
-    } else {
-      for (protocol::Launch& launch : launches) {
-        const BlockShape shape = site_->device().fit(launch.call);
-        launch_grid(shape, launch.call.num_teams, 1, launch, {}, stream);
-      }
-      if (meets) meeting->pass(seat_);
+        meeting && launch.call.phase != protocol::Phase::kSend && meeting->is_needed(stream);
+    if (meets && launch.call.operation != protocol::Operation::kReject) {
+      return meeting->launch(site_->device(), launch, stream, [this] { return is_hopeless(); });
     }
+    const BlockShape shape = site_->device().fit(launch.call);
+    launch_grid(shape, launch.call.num_teams, 1, launch, {}, stream);
+    if (meets) meeting->pass(seat_);
+    return true;
   }
 
   void poll_interrupt() {

@@ -25,7 +25,11 @@ __device__ __forceinline__ const protocol::Launch& enter(protocol::Context& cont
   copy_with_block(context.call, launch.call);
   __syncthreads();
   constexpr std::uint64_t kLastChanceNs = 1'000'000;
-  if (crowd.overdue && threadIdx.x == 0) context.call.timeout_ns = kLastChanceNs;
+  if (crowd.overdue || crowd.only_plans) {
+    if (threadIdx.x == 0 && crowd.overdue) context.call.timeout_ns = kLastChanceNs;
+    if (threadIdx.x == 0 && crowd.only_plans && context.call.plans) context.call.num_payloads = 0;
+    __syncthreads();
+  }
   return launch;
 }
 

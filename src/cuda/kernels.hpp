@@ -18,6 +18,8 @@ struct Crowd {
   protocol::PerRank<std::uint8_t> ranks;
   /// The host has already waited out the deadline for a rank that is missing.
   bool overdue;
+  /// Fused launches stop after planning, since some rank has yet to launch its dispatch.
+  bool only_plans;
 };
 
 // These two take a protocol::Launch and a Crowd.

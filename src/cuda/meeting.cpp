@@ -30,11 +30,10 @@ void read_mask(const protocol::Call& call, cudaStream_t stream, Meeting::Mask& m
 
 Meeting::Meeting(int num_ranks)
     : seats_(num_ranks),
-      launches_(allocate_device_memory(num_ranks *
-                                       std::int64_t{kMostLaunches * sizeof(protocol::Launch)})) {}
+      launches_(allocate_device_memory(num_ranks * std::int64_t{sizeof(protocol::Launch)})) {}
 
-protocol::Launch* Meeting::staged(std::size_t index) const {
-  return static_cast<protocol::Launch*>(launches_.get()) + index * seats_.size();
+protocol::Launch* Meeting::staged() const {
+  return static_cast<protocol::Launch*>(launches_.get());
 }
 
 bool Meeting::is_needed(cudaStream_t stream) {
@@ -74,101 +73,80 @@ bool Meeting::all_have_made(std::uint64_t calls, const Mask& mask) const {
   return true;
 }
 
-void Meeting::launch(const Device& device, std::span<protocol::Launch> launches,
-                     cudaStream_t stream, const std::function<bool()>& gives_up) {
-  const protocol::Call& call = launches.front().call;
+bool Meeting::launch(const Device& device, protocol::Launch& launch, cudaStream_t stream,
+                     const std::function<bool()>& gives_up) {
+  protocol::Call& call = launch.call;
   Seat& seat = seats_[call.rank];
-  std::vector<BlockShape> shapes;
-  for (protocol::Launch& launch : launches) {
-    const std::size_t index = shapes.size();
-    shapes.push_back(device.fit(launch.call));
-    seat.num_blocks.at(index) = launch.call.num_teams;
-    stage(launch, staged(index) + call.rank, stream);
-  }
+  const BlockShape shape = device.fit(call);
+  stage(launch, staged() + call.rank, stream);
   seat.staged.record(stream);
 
   const auto deadline =
       std::chrono::steady_clock::now() + std::chrono::nanoseconds(call.timeout_ns);
   std::unique_lock lock(mutex_);
-  seat.shapes = std::move(shapes);
+  seat.is_waiting = true;
+  seat.is_fused = call.is_fused();
+  seat.shape = shape;
+  seat.num_blocks = call.num_teams;
   seat.stream = stream;
-  const std::uint64_t calls = seat.waits_at = seat.calls + 1;
-  // A launch that plans and moves rows keeps step with two of another rank's.
-  seat.calls += launches.size() + (call.plans && call.num_payloads > 0 ? 1 : 0);
+  const std::uint64_t calls = ++seat.calls;
   bool overdue = false;
-  bool stop = false;
   Mask mask{};
-  const auto wait_until = [&](auto is_ready) {
-    while (!stop && !changed_.wait_for(lock, kPollInterval, is_ready)) {
-      lock.unlock();
-      overdue = std::chrono::steady_clock::now() > deadline;
-      stop = overdue || gives_up();
-      if (!stop) read_mask(call, stream, mask);
-      lock.lock();
-    }
-  };
-  wait_until([&] { return seat.shapes.empty() || all_have_made(calls, mask); });
-  if (!seat.shapes.empty()) launch_waiting(calls, overdue);
-  // This rank's kernels may need the others' next launch, which a lazy load here would stall.
-  wait_until([&] { return all_have_made(seat.calls, mask); });
-  if (Track* track = std::exchange(seat.unjoined, nullptr)) {
-    track->finished.record(track->stream.get());
-    track->finished.hold_back(stream);
+  const auto is_ready = [&] { return !seat.is_waiting || all_have_made(calls, mask); };
+  for (bool stop = false; !stop && !changed_.wait_for(lock, kPollInterval, is_ready);) {
+    lock.unlock();
+    overdue = std::chrono::steady_clock::now() > deadline;
+    stop = overdue || gives_up();
+    if (!stop) read_mask(call, stream, mask);
+    lock.lock();
   }
+  if (seat.is_waiting) launch_waiting(calls, overdue);
+  return !seat.only_planned;
 }
 
-std::vector<std::vector<int>> Meeting::form_parties(std::uint64_t calls) const {
+std::vector<std::vector<int>> Meeting::form_parties(std::span<const int> ranks) const {
   std::vector<std::vector<int>> parties;
-  for (int rank = 0; rank < static_cast<int>(seats_.size()); ++rank) {
-    const Seat& seat = seats_[rank];
-    if (seat.shapes.empty() || seat.waits_at != calls) continue;
-    // A rank that only plans must not share a grid with one that goes on to wait for its rows.
-    const auto party = std::ranges::find_if(parties, [&](const auto& ranks) {
-      const Seat& first = seats_[ranks.front()];
-      return first.shapes == seat.shapes && first.calls == seat.calls;
+  for (const int rank : ranks) {
+    const auto party = std::ranges::find_if(parties, [&](const auto& members) {
+      return seats_[members.front()].shape == seats_[rank].shape;
     });
     (party == parties.end() ? parties.emplace_back() : *party).push_back(rank);
   }
   return parties;
 }
 
-void Meeting::launch_party(std::span<const int> ranks, std::size_t index, bool overdue,
-                           cudaStream_t stream) {
-  const std::vector<BlockShape>& shapes = seats_[ranks.front()].shapes;
-  if (index >= shapes.size()) return;
-  Crowd crowd{staged(index), {}, overdue};
-  std::ranges::copy(ranks, crowd.ranks.begin());
-  int num_blocks = 0;
-  for (const int rank : ranks) num_blocks = std::max(num_blocks, seats_[rank].num_blocks.at(index));
-  launch_grid(shapes[index], num_blocks, static_cast<int>(ranks.size()), {}, crowd, stream);
-}
-
 void Meeting::launch_waiting(std::uint64_t calls, bool overdue) {
-  const std::vector<std::vector<int>> parties = form_parties(calls);
-  const auto for_each_party = [&](auto action) {
-    for (std::size_t i = 0; i < parties.size(); ++i)
-      action(parties[i], tracks_.at((next_track_ + i) % tracks_.size()));
-  };
-  // In this order nothing that waits for a kernel is queued ahead of one that the kernel needs.
-  for_each_party([&](const auto& ranks, const Track& track) {
-    for (const int rank : ranks) seats_[rank].staged.hold_back(track.stream.get());
-  });
-  for (std::size_t index = 0; index < kMostLaunches; ++index) {
-    for_each_party([&](const auto& ranks, const Track& track) {
-      launch_party(ranks, index, overdue, track.stream.get());
-    });
+  std::vector<int> ranks;
+  for (int rank = 0; rank < std::ssize(seats_); ++rank) {
+    if (seats_[rank].is_waiting && seats_[rank].calls == calls) ranks.push_back(rank);
   }
-  for_each_party([&](const auto& ranks, Track& track) {
-    const bool can_finish = all_have_made(seats_[ranks.front()].calls, {});
-    if (can_finish) track.finished.record(track.stream.get());
-    for (const int rank : ranks) {
-      if (can_finish) track.finished.hold_back(seats_[rank].stream);
-      seats_[rank].unjoined = can_finish ? nullptr : &track;
-      seats_[rank].shapes.clear();
+  const bool only_plans =
+      !std::ranges::all_of(ranks, [&](int rank) { return seats_[rank].is_fused; });
+  const std::vector<std::vector<int>> parties = form_parties(ranks);
+  while (tracks_.size() < parties.size()) tracks_.emplace_back();
+
+  // Streams share hardware queues. So all waits for the ranks come first, then all kernels, and
+  // then all waits for the kernels: nothing that a kernel needs is queued behind a wait for it.
+  for (std::size_t i = 0; i < parties.size(); ++i) {
+    for (const int rank : ranks) seats_[rank].staged.hold_back(tracks_[i].stream.get());
+  }
+  for (std::size_t i = 0; i < parties.size(); ++i) {
+    Crowd crowd{staged(), {}, overdue, only_plans};
+    std::ranges::copy(parties[i], crowd.ranks.begin());
+    int num_blocks = 0;
+    for (const int rank : parties[i]) num_blocks = std::max(num_blocks, seats_[rank].num_blocks);
+    launch_grid(seats_[parties[i].front()].shape, num_blocks, static_cast<int>(parties[i].size()),
+                {}, crowd, tracks_[i].stream.get());
+  }
+  for (std::size_t i = 0; i < parties.size(); ++i) {
+    tracks_[i].finished.record(tracks_[i].stream.get());
+    for (const int rank : parties[i]) {
+      Seat& seat = seats_[rank];
+      tracks_[i].finished.hold_back(seat.stream);
+      seat.is_waiting = false;
+      seat.only_planned = only_plans && seat.is_fused;
     }
-  });
-  // A kernel may be waiting for the next meeting's, which must not queue behind it.
-  next_track_ += parties.size();
+  }
   changed_.notify_all();
 }
 

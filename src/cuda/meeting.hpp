@@ -4,8 +4,8 @@
 // loads, and a GPU has only 32 queues for kernels that must all run at once.
 #pragma once
 
-#include <array>
 #include <condition_variable>
+#include <deque>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -19,9 +19,6 @@ namespace fanfold::gpu {
 
 class Meeting {
  public:
-  /// One rank's planning and fan-out may be another's single launch, so they come together.
-  static constexpr std::size_t kMostLaunches = 2;
-
   using Mask = protocol::PerRank<std::int32_t>;
 
   explicit Meeting(int num_ranks);
@@ -31,9 +28,12 @@ class Meeting {
   void enter_threads();
   void leave_thread(int rank);
 
-  /// Returns once the launches are queued on `stream`. It goes ahead without the missing ranks when
+  /// Returns once the launch is queued on `stream`. It goes ahead without the missing ranks when
   /// they are masked, the deadline passes or `gives_up` says so.
-  void launch(const Device& device, std::span<protocol::Launch> launches, cudaStream_t stream,
+  ///
+  /// No kernel is left waiting for a launch that a host has yet to make. So a fused launch only
+  /// plans unless all ranks have one, and the result is then false.
+  bool launch(const Device& device, protocol::Launch& launch, cudaStream_t stream,
               const std::function<bool()>& gives_up);
   /// Counts a call that needs no company.
   void pass(int rank);
@@ -46,29 +46,26 @@ class Meeting {
   };
   struct Seat {
     std::uint64_t calls = 0;
-    std::uint64_t waits_at = 0;
     bool left = false;
-    /// Empty unless the rank is waiting.
-    std::vector<BlockShape> shapes;
-    std::array<int, kMostLaunches> num_blocks{};
+    bool is_waiting = false;
+    bool is_fused = false;
+    bool only_planned = false;
+    BlockShape shape;
+    int num_blocks = 0;
     cudaStream_t stream = nullptr;
     Event staged;
-    /// Where its kernels run, while they wait for launches that the others have yet to make.
-    Track* unjoined = nullptr;
   };
 
-  [[nodiscard]] protocol::Launch* staged(std::size_t index) const;
+  [[nodiscard]] protocol::Launch* staged() const;
   [[nodiscard]] bool all_have_made(std::uint64_t calls, const Mask& mask) const;
-  [[nodiscard]] std::vector<std::vector<int>> form_parties(std::uint64_t calls) const;
-  void launch_party(std::span<const int> ranks, std::size_t index, bool overdue,
-                    cudaStream_t stream);
+  [[nodiscard]] std::vector<std::vector<int>> form_parties(std::span<const int> ranks) const;
   void launch_waiting(std::uint64_t calls, bool overdue);
 
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<Seat> seats_;
-  std::array<Track, 4> tracks_;
-  std::size_t next_track_ = 0;
+  /// One for each party of the largest meeting so far.
+  std::deque<Track> tracks_;
   int num_threads_ = 0;
   std::shared_ptr<void> launches_;
 };

@@ -102,7 +102,10 @@ inline std::shared_ptr<CUstream_st> make_stream(int priority = 0) {
 inline std::shared_ptr<void> allocate_device_memory(std::int64_t num_bytes) {
   void* data = nullptr;
   check(cudaMalloc(&data, num_bytes), "allocate GPU memory");
-  return {data, cudaFree};
+  return {data, [](void* memory) {
+            const RelaxedCapture relaxed;
+            cudaFree(memory);
+          }};
 }
 
 /// Host memory that kernels reach at the same address.
@@ -110,7 +113,10 @@ inline std::shared_ptr<void> allocate_mapped_memory(std::int64_t num_bytes) {
   void* data = nullptr;
   check(cudaHostAlloc(&data, num_bytes, cudaHostAllocMapped | cudaHostAllocPortable),
         "allocate pinned memory");
-  return {data, cudaFreeHost};
+  return {data, [](void* memory) {
+            const RelaxedCapture relaxed;
+            cudaFreeHost(memory);
+          }};
 }
 
 /// Zero unless the stream is being captured.
@@ -119,6 +125,21 @@ inline std::uint64_t capture_id(cudaStream_t stream) {
   unsigned long long id = 0;
   check(cudaStreamGetCaptureInfo(stream, &status, &id), "query a stream");
   return status == cudaStreamCaptureStatusNone ? 0 : id;
+}
+
+/// Makes the graph that is capturing `stream` an owner of `resource`.
+inline void retain_in_graph(cudaStream_t stream, const std::shared_ptr<void>& resource) {
+  using Owner = std::shared_ptr<void>;
+  cudaStreamCaptureStatus status{};
+  cudaGraph_t graph = nullptr;
+  check(cudaStreamGetCaptureInfo(stream, &status, nullptr, &graph), "query a stream");
+  cudaUserObject_t object = nullptr;
+  const auto destroy = [](void* owner) { delete static_cast<Owner*>(owner); };
+  check(cudaUserObjectCreate(&object, new Owner(resource), destroy, 1,
+                             cudaUserObjectNoDestructorSync),
+        "tie memory to a graph");
+  check(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove),
+        "tie memory to a graph");
 }
 
 }  // namespace fanfold::gpu

@@ -90,7 +90,11 @@ void Pipeline::run_in_domain(int index) {
   plan.from_map = false;
   plan.num_tokens = call.header.num_tokens = station_.topology.num_domains() * cut_.slot_entries;
   plan.stride = plan.num_columns = cut_.entry_choices();
-  if (index > 0) plan.pad_multiple = 1;
+  // The first piece does all the zeroing.
+  if (index > 0) {
+    plan.pad_multiple = 1;
+    call.zeroes_unused = false;
+  }
 
   call.choice_values = cut_.sends_values ? staged.values : nullptr;
   call.returned_values = cut_.returns_values ? staged.returned : nullptr;

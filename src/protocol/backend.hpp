@@ -36,11 +36,20 @@ class Backend {
 
   /// Runs the launches after the rank's earlier ones. It may lower their teams' sizes.
   virtual void run(std::span<Launch> launches, Stream stream) = 0;
+  /// Runs a launch that both plans and dispatches. False if it has only planned.
+  [[nodiscard]] virtual bool run_fused(Launch& launch, Stream stream) {
+    run({&launch, 1}, stream);
+    return true;
+  }
   virtual void run_task(Task& task, Stream stream) = 0;
 
   // A back end that finishes each launch in `run` has nothing to do in the rest.
 
-  [[nodiscard]] virtual bool is_capturing(Stream /*stream*/) { return false; }
+  [[nodiscard]] virtual std::uint64_t capture_id(Stream /*stream*/) { return 0; }
+  [[nodiscard]] bool is_capturing(Stream stream) { return capture_id(stream) != 0; }
+  virtual void retain_in_graph(Stream /*stream*/, const std::shared_ptr<void>& /*resource*/) {}
+  /// Orders `stream` after the rank's launches.
+  virtual void join(Stream /*stream*/) {}
   /// Returns when the rank's launches, and all work on `stream`, have finished.
   virtual void wait(Stream /*stream*/) {}
   /// Returns when the rank's launches have finished, as far as the host has seen them.

@@ -104,6 +104,15 @@ struct Call {
   const float* row_values;
   /// For kScale, laid out like its output.
   const std::byte* forward_rows;
+  /// Whether the rows past each segment's padding are zeroed too.
+  bool zeroes_unused;
+  /// For a fused launch, whose header is that of the planning until it falls back to the ring.
+  std::uint64_t row_routing_field;
+  /// See Lineage.
+  std::uint64_t* number_out;
+  const std::uint64_t* forward_number;
+
+  [[nodiscard]] FANFOLD_HD bool is_fused() const { return plans && num_payloads > 0; }
 
   /// Payloads that exist only once the owner has made them.
   [[nodiscard]] FANFOLD_HD int num_made() const {

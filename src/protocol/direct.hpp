@@ -198,6 +198,7 @@ FANFOLD_WORK void become_next_call(Context& context) {
   header.shared[kPlanField] = context.number++;
   header.shared[kOperationField] = static_cast<std::uint64_t>(Operation::kFanOut);
   header.shared[kRingPitchField] = call.ring_pitch;
+  header.shared[kRowRoutingField] = call.row_routing_field;
   call.plans = false;
 }
 

@@ -166,6 +166,8 @@ FANFOLD_WORK void receive_tokens(W& worker, const Context& context, Dealer& deal
   const PaddingItems padding{
       most(small_ceil_div(call.plan.pad_multiple - 1, items_per_segment), 1)};
   dealer.deal(padding.count(call.plan), [&](int index) { padding.zero(worker, call, index); });
+  const UnusedItems unused{dealer.hands()};
+  dealer.deal(unused.count(call), [&](int index) { unused.zero(worker, call, index); });
 }
 
 /// Where `server` leaves the partial that ends with choice `index` of `owner`.

@@ -13,6 +13,18 @@ namespace fanfold::protocol {
 
 inline constexpr int kRingPadRows = 16;
 
+FANFOLD_WORK int count_zeroing_items(const Call& call) {
+  return PaddingItems{kRingPadRows}.count(call.plan) +
+         UnusedItems{call.cutting.workers}.count(call);
+}
+
+template <Mover W>
+FANFOLD_WORK void zero_item(W& worker, const Call& call, int index) {
+  const PaddingItems padding{kRingPadRows};
+  if (index < padding.count(call.plan)) return padding.zero(worker, call, index);
+  UnusedItems{call.cutting.workers}.zero(worker, call, index - padding.count(call.plan));
+}
+
 /// Run by a team's first worker once the headers have met.
 template <Operation kOperation, Mover W>
 FANFOLD_WORK void cut_ring(W& worker, Context& context) {
@@ -36,7 +48,7 @@ FANFOLD_WORK void cut_ring(W& worker, Context& context) {
                       .lag = geometry.lag,
                       .own_items = 1 + geometry.parts,
                       .serve_items = call.num_ranks * geometry.shares,
-                      .pad_items = kFolds ? 0 : PaddingItems{kRingPadRows}.count(call.plan),
+                      .pad_items = kFolds ? 0 : count_zeroing_items(call),
                       .drains = kOperation != Operation::kFanOut,
                       .fills = !kFolds};
 }
@@ -58,9 +70,7 @@ FANFOLD_WORK void work(W& worker, const Context& context) {
         healthy = serve<kOperation>(worker, context, item.chunk, item.index);
         break;
       case Role::kPad:
-        if constexpr (kOperation != Operation::kFold) {
-          PaddingItems{kRingPadRows}.zero(worker, context.call, item.index);
-        }
+        if constexpr (kOperation != Operation::kFold) zero_item(worker, context.call, item.index);
         break;
       case Role::kEnd:
         return;

@@ -73,6 +73,7 @@ FANFOLD_WORK void end_call(W& worker, const Context& context) {
   RankAtomic<std::uint64_t>(state.launch).store(0, kRelaxed);
   if (context.call.phase != Phase::kSend) {
     SystemAtomic<std::uint64_t>(state.calls).store(context.number, kRelaxed);
+    if (context.call.number_out != nullptr) *context.call.number_out = context.number;
   }
 }
 
@@ -90,9 +91,17 @@ FANFOLD_WORK void reject_call(W& worker, const Call& call) {
 /// Adds to the header what only the device knows of the inputs. Runs in one lane.
 FANFOLD_WORK void describe_inputs(Call& call) {
   if (call.global_scale != nullptr) {
-    call.header.shared[kQuantisationField] |= std::uint64_t{bits_of(*call.global_scale)} << 32;
+    const float scale = *call.global_scale;
+    call.header.shared[kQuantisationField] |= std::uint64_t{bits_of(scale)} << 32;
+    if (!is_valid_global_scale(scale)) {
+      call.header.bad_input = FaultKind::kBadScale;
+      call.header.bad_value = bits_of(scale);
+    }
   }
   if (call.plans) return;
+  if (call.forward_number != nullptr) {
+    call.header.shared[kLineageField] |= *call.forward_number << kLineageArrayBits;
+  }
   const PlanSummary& summary = *call.plan.summary;
   call.header.shared[kPlanField] = summary.call;
   // A capacity hides from the host that a rank has no rows, and so no values to send.
@@ -141,7 +150,7 @@ template <Signaller W>
   for_each_in_worker(worker, call.num_ranks, [&](int peer) {
     const Header& header = context.masked[peer] ? mine : headers[peer];
     wrong |= first_difference(mine, header) >= 0;
-    wrong |= header.bad_token >= 0;
+    wrong |= header.bad_input != FaultKind::kNone;
     wanted |= header.wants_values;
     lacking |= header.lacks_values;
     strays |= header.path != mine.path;

@@ -32,9 +32,10 @@ FANFOLD_WORK Fault judge(int rank, int num_ranks, HeaderOf header_of) {
     const int field = first_difference(mine, theirs);
     return {FaultKind::kMismatch, peer, field, {mine.shared[field], theirs.shared[field]}};
   }
-  if (const int peer = first([](const Header& h) { return h.bad_token >= 0; }); peer >= 0) {
+  if (const int peer = first([](const Header& h) { return h.bad_input != FaultKind::kNone; });
+      peer >= 0) {
     const Header& bad = *header_of(peer);
-    return {bad.bad_count ? FaultKind::kTooManyChoices : FaultKind::kBadId,
+    return {bad.bad_input,
             peer,
             bad.bad_token,
             {static_cast<std::uint64_t>(bad.bad_value), mine.shared[kExpertsField]}};

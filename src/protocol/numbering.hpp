@@ -205,7 +205,7 @@ FANFOLD_WORK void describe_routing(Context& context) {
   if (const std::uint64_t word = RankAtomic<std::uint64_t>(state.bad_choice).load(kRelaxed)) {
     const auto index = static_cast<std::int64_t>(~word);
     call.header.bad_token = static_cast<std::int32_t>(index / call.plan.num_columns);
-    call.header.bad_count = call.plan.from_map;
+    call.header.bad_input = call.plan.from_map ? FaultKind::kTooManyChoices : FaultKind::kBadId;
     call.header.bad_value = call.plan.from_map ? 0 : Ids(call, index)[0];
   }
 }

@@ -109,6 +109,30 @@ struct PaddingItems {
   }
 };
 
+/// The zeroing of the rows that a capacity leaves unused, in about `wanted` items.
+struct UnusedItems {
+  int wanted;
+
+  /// Unused rows follow each strided segment, and else only the last.
+  FANFOLD_WORK static int num_runs(const PlanView& plan) {
+    return plan.layout == Layout::kStrided ? plan.local_segments : 1;
+  }
+  [[nodiscard]] FANFOLD_WORK int count(const Call& call) const {
+    return call.zeroes_unused ? round_up(wanted, num_runs(call.plan)) : 0;
+  }
+  template <Mover W>
+  FANFOLD_COLD void zero(W worker, const Call& call, int index) const {
+    const PlanView& plan = call.plan;
+    const int runs = num_runs(plan);
+    const int run = index % runs;
+    const std::int64_t begin = plan.padding[plan.local_segments - runs + run].end;
+    const std::int64_t end = std::int64_t{call.num_rows / runs} * (run + 1);
+    const auto each = ceil_div<std::int64_t>(end - begin, ceil_div(wanted, runs));
+    const std::int64_t first = begin + index / runs * each;
+    fill_output(worker, call, first, least(each, end - first), 0);
+  }
+};
+
 /// Bytes of all ones are NaN in every float type that has one, so no failure passes for a result.
 template <Operation kOperation, Mover W>
 FANFOLD_WORK void poison_output(W& worker, const Call& call) {

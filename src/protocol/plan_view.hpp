@@ -173,6 +173,9 @@ struct PlanShape {
 struct PlanStorage {
   PlanView view;
   std::int64_t num_bytes;
+  /// Where the user's arrays begin. The summary comes first.
+  std::int64_t kept_rows_at;
+  std::int64_t offsets_at;
 };
 
 /// Lays a plan out in `storage`, which may be null when only the sizes are wanted.
@@ -214,7 +217,9 @@ inline PlanStorage lay_out_plan(const PlanShape& shape, void* storage) {
   };
   const std::int64_t num_choices = std::int64_t{view.num_tokens} * view.stride;
   place(view.summary, 1);
+  const std::int64_t kept_rows_at = end;
   place(view.kept_rows, view.local_segments);
+  const std::int64_t offsets_at = end;
   place(view.offsets, view.local_segments);
   place(view.padding, view.local_segments);
   place(view.first_rows, view.num_segments);
@@ -227,7 +232,7 @@ inline PlanStorage lay_out_plan(const PlanShape& shape, void* storage) {
     place(view.owners_rows, view.num_segments);
     place(view.owners_choices, std::int64_t{num_ranks} * direct_choices);
   }
-  return {view, end};
+  return {view, end, kept_rows_at, offsets_at};
 }
 
 }  // namespace fanfold::protocol

@@ -121,6 +121,7 @@ FANFOLD_WORK void summarise(W& worker, const Context& context, bool is_direct) {
   summary.top_k = top_k;
   summary.max_tokens = max_tokens;
   summary.is_direct = is_direct;
+  if (context.call.reports_rows) context.call.status->max_top_k = top_k;
 }
 
 /// The rest of planning for the speaking team, once headers have met and its counts are published.

@@ -65,6 +65,11 @@ FANFOLD_WORK std::uint32_t to_e2m1(float value) {
   return pick(is_nan(value), 7, (bits_of(value) >> 28 & 8) | narrow_magnitude<1, 1>(value, 7));
 }
 
+/// Subnormals are left out, since quantising needs the reciprocal.
+FANFOLD_HD constexpr bool is_valid_global_scale(float scale) {
+  return scale >= FLT_MIN && scale <= FLT_MAX;
+}
+
 struct BlockScale {
   /// What elements are multiplied by.
   float factor;

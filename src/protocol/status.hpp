@@ -19,6 +19,8 @@ enum class FaultKind : std::uint32_t {
   kBadId,
   /// Token `detail` of `peer` has more than kMaxTopK choices.
   kTooManyChoices,
+  /// `peer` has a global scale with the bits `values[0]`.
+  kBadScale,
   /// `peer` needs `values[0]` rows and has room for `values[1]`; in one segment, if `detail`.
   kOverflow,
   /// In a group that masks, the call cannot take the direct path.
@@ -28,6 +30,8 @@ enum class FaultKind : std::uint32_t {
   kCancelled,
   /// Two launches of `peer` ran at once.
   kOverlap,
+  /// A graph has captured the send of a deferred call, and not its receive.
+  kSplitCapture,
   /// The network brings nothing from `peer`, which is kUnknownRank if there is no telling.
   kUnreachable,
   /// `peer` replays another call than this rank.
@@ -55,8 +59,9 @@ struct Status {
   /// Set when the peer is masked for timing out, until the host has reported it.
   std::array<std::uint32_t, kMaxRanks> timed_out;
   Fault fault;
-  /// The row count of the last plan without a capacity.
+  /// Of the last plan without a capacity.
   std::int64_t num_rows;
+  std::int32_t max_top_k;
 
   // Across domains.
 

@@ -46,12 +46,19 @@ enum Field : int {
   kLayoutField,
   kPlacementField,
   kPlanField,
-  kInvariantField,
+  kLineageField,
   kQuantisationField,
+  kInvariantField,
+  /// The format of the array whose width follows top-k.
+  kRowRoutingField,
   kFirstFormatField,
   kRingPitchField = kFirstFormatField + kMaxPayloads,
   kNumFields,
 };
+
+/// The lineage field is zero in a forward call. In a backward call it has the forward call's number
+/// above this many bits, which hold the array's index plus one.
+inline constexpr int kLineageArrayBits = 8;
 
 /// How a rank would move a call. Unless all say the same, the call goes through the ring.
 enum class Path : std::uint8_t {
@@ -72,9 +79,10 @@ struct alignas(16) Header {
   std::int32_t num_tokens;
   /// The most choices that a token of the sender has.
   std::int32_t top_k;
-  /// The sender's first token with a bad choice, or -1, and the value that makes it bad.
-  std::int64_t bad_value;
+  /// What is wrong with the sender's input, the value that makes it so, and the first such token.
+  FaultKind bad_input;
   std::int32_t bad_token;
+  std::int64_t bad_value;
   /// When planning, the room that the sender has, and whether it drops what does not fit.
   std::int32_t capacity;
   bool drops;
@@ -83,7 +91,6 @@ struct alignas(16) Header {
   std::uint8_t stride;
   /// On a direct path, whether tokens lie in the receiver's inbox or in the sender's outbox.
   bool pushed;
-  bool bad_count;
   bool wants_values;
   bool lacks_values;
 };

@@ -90,13 +90,13 @@ void check_planning(const Routing& routing, const PlanOptions& options, int num_
     require_range("top-k", routing.num_columns, 0, kMaxTopK);
   }
   const auto top_k = std::clamp<std::int64_t>(routing.num_columns, 1, kMaxTopK);
-  require_range("the number of tokens", routing.num_tokens, 0, (kMaxRows - kMaxTopK) / top_k);
+  require_range("the number of tokens", routing.num_tokens, 0, kMaxRows / top_k);
 
   require_range("pad_multiple", options.pad_multiple, 1, kMaxPadMultiple);
   const bool is_strided = options.layout == Layout::kStrided;
   require(options.capacity || !is_strided, "the strided layout needs a capacity per expert");
   require_range("capacity", options.capacity.value_or(0), 0,
-                (kMaxRows - kMaxTopK) / (is_strided ? segments / num_ranks : 1));
+                kMaxRows / (is_strided ? segments / num_ranks : 1));
 }
 
 void check_formats(const Exchange& exchange, Layout layout) {
@@ -109,6 +109,8 @@ void check_formats(const Exchange& exchange, Layout layout) {
                  exchange.operation == protocol::Operation::kFanOut),
             "only dispatch scatters rows, and only those of whole 4-byte words");
   }
+  require_range("the array of a backward call", exchange.lineage.array.value_or(0), 0,
+                kMaxPayloads);
   if (exchange.quantises() && !exchange.payloads.empty()) check_quantising(exchange);
   const bool per_choice = exchange.weights != nullptr || exchange.values.from != nullptr ||
                           exchange.values.to != nullptr || exchange.invariant;
@@ -147,6 +149,14 @@ void check_exchange(const Exchange& exchange, const Plan& plan, Layout layout) {
     check_arrays(beside, to_rows, to_rows * first.format.row_bytes);
     require_aligned(beside, dtype_bytes(dtype), "to sum");
   };
+  if (exchange.weights != nullptr) {
+    const Payload weights{{DType::kFloat32, plan.num_columns() * 4}, exchange.weights, first.to};
+    check_arrays(weights, to_rows, to_rows * first.format.row_bytes);
+  }
+  if (exchange.folds() && exchange.values.from != nullptr) {
+    const Payload values{{DType::kFloat32, 4}, exchange.values.from, first.to};
+    check_arrays(values, from_rows, to_rows * first.format.row_bytes);
+  }
   if (!exchange.folds()) check_beside(exchange.forward_rows);
   for (const void* addend : exchange.addends) {
     if (addend != nullptr) check_beside(addend);

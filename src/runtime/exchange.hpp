@@ -17,14 +17,18 @@ struct Exchange {
   std::array<const void*, kMaxAddends> addends = {};
   bool invariant = false;
   bool defer = false;
+  bool zero_unused = false;
   const void* forward_rows = nullptr;
+  Lineage lineage = {};
 
   static Exchange of(const Dispatch& call) {
     return {.operation = protocol::Operation::kFanOut,
             .payloads = call.payloads,
             .values = call.values,
             .quantise = call.quantise,
-            .defer = call.defer};
+            .defer = call.defer,
+            .zero_unused = call.zero_unused,
+            .lineage = call.lineage};
   }
 
   static Exchange of(const Combine& call) {
@@ -34,7 +38,8 @@ struct Exchange {
             .weights = call.weights,
             .addends = call.addends,
             .invariant = call.invariant,
-            .defer = call.defer};
+            .defer = call.defer,
+            .lineage = call.lineage};
   }
 
   [[nodiscard]] bool folds() const { return operation == protocol::Operation::kFold; }

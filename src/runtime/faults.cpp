@@ -16,15 +16,25 @@ namespace {
 using protocol::Fault;
 using protocol::FaultKind;
 
-constexpr int kDTypeShift = 48;
+// A format field is | type id: 16 bits | dtype + 1: 8 bits | row bytes: 40 bits |.
+constexpr int kTypeIdShift = 48;
+constexpr int kDTypeShift = 40;
 
 std::string describe_format(std::uint64_t field) {
   if (field == 0) return "no array";
-  const auto dtype = static_cast<DType>((field >> kDTypeShift) - 1);
+  const auto dtype = static_cast<DType>((field >> kDTypeShift & 0xFF) - 1);
   const std::uint64_t row_bytes = field & ((std::uint64_t{1} << kDTypeShift) - 1);
-  const int element_bytes = dtype_bytes(dtype);
-  return concat(dtype_name(dtype), " rows of width ", row_bytes / element_bytes, " (", row_bytes,
-                " bytes)");
+  const std::uint64_t type_id = field >> kTypeIdShift;
+  return concat(dtype_name(dtype), type_id == 0 ? "" : concat(" (type ", type_id, ")"),
+                " rows of width ", row_bytes / dtype_bytes(dtype), " (", row_bytes, " bytes)");
+}
+
+std::string describe_lineage(std::uint64_t field) {
+  if (field == 0) return "a forward call";
+  const std::uint64_t call = field >> protocol::kLineageArrayBits;
+  const std::uint64_t array = (field & ((1U << protocol::kLineageArrayBits) - 1)) - 1;
+  return concat("the gradient of array ", array, " of ",
+                call == 0 ? "the dispatch that made the plan" : concat("call ", call));
 }
 
 std::string describe_operation(std::uint64_t field) {
@@ -76,6 +86,14 @@ std::string describe_mismatch(const Fault& fault) {
       return differ("the placement", [](std::uint64_t print) {
         return print == 0 ? "none" : concat("table ", std::hex, print);
       });
+    case protocol::kLineageField:
+      return differ("the backward pass, in which the same tensors must need gradients on all ranks",
+                    describe_lineage);
+    case protocol::kRowRoutingField:
+      return differ(
+          "the routing's kind or top-k, which sizes the layout by token before a call with a "
+          "capacity has heard from its peers",
+          describe_format);
     case protocol::kInvariantField:
       return differ("invariant", [](std::uint64_t set) { return set != 0 ? "true" : "false"; });
     case protocol::kQuantisationField:
@@ -129,7 +147,8 @@ std::string describe_unreachable(const Fault& fault, const Reporter& reporter) {
 }  // namespace
 
 std::uint64_t format_field(RowFormat format) {
-  return (static_cast<std::uint64_t>(format.dtype) + 1) << kDTypeShift |
+  return std::uint64_t{format.type_id} << kTypeIdShift |
+         (static_cast<std::uint64_t>(format.dtype) + 1) << kDTypeShift |
          static_cast<std::uint64_t>(format.row_bytes);
 }
 
@@ -149,6 +168,14 @@ void throw_fault(const Fault& fault, const Reporter& reporter) {
     case FaultKind::kTooManyChoices:
       throw RoutingError(concat("rank ", fault.peer, ", token ", fault.detail, " chose more than ",
                                 kMaxTopK, " experts, which is the limit"));
+    case FaultKind::kBadScale:
+      throw ScaleError(concat("rank ", fault.peer, " has a global_scale of ",
+                              std::bit_cast<float>(static_cast<std::uint32_t>(fault.values[0])),
+                              "; it must be positive and finite"));
+    case FaultKind::kSplitCapture:
+      throw MismatchError(concat("rank ", fault.peer,
+                                 " captured the send of a deferred call without its receive; call "
+                                 "receive before the capture ends"));
     case FaultKind::kOverflow:
       throw CapacityError(concat(
           "rank ", fault.peer, " needs ", fault.values[0],

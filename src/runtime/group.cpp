@@ -194,12 +194,14 @@ void Group::combine(const Plan& plan, const Combine& combine, Stream stream) {
 }
 
 void Group::combine_backward(const Plan& plan, const Payload& gradient, const void* rows,
-                             const Values& weights, Stream stream) {
+                             const Values& weights, Stream stream, const Lineage& lineage) {
   const Range range("fanfold combine backward");
   const Exchange exchange{.operation = protocol::Operation::kScale,
                           .payloads = {&gradient, 1},
                           .values = weights,
-                          .forward_rows = rows};
+                          .zero_unused = true,
+                          .forward_rows = rows,
+                          .lineage = lineage};
   rank_->exchange(plan, exchange, stream);
 }
 
@@ -228,6 +230,17 @@ void Group::check(Stream stream) {
 }
 
 void Group::close(Stream stream) { rank_->close(stream); }
+
+void Group::drain() { rank_->drain(); }
+bool Group::can_restart() const { return rank_->can_restart(); }
+void Group::restart() { rank_->restart(); }
+
+std::uint64_t Group::capture_id(Stream stream) const { return rank_->backend().capture_id(stream); }
+
+void Group::retain_in_graph(Stream stream, const std::shared_ptr<void>& resource) const {
+  require(capture_id(stream) != 0, "no graph is capturing this stream");
+  rank_->backend().retain_in_graph(stream, resource);
+}
 
 void Group::cancel() {
   protocol::SystemAtomic<std::uint32_t>(rank_->backend().status().cancelled).store(1);

@@ -37,16 +37,29 @@ void take_direct_path(Call& call, Path path) {
   call.header.stride = static_cast<std::uint8_t>(call.plan.stride);
 }
 
-/// Makes a direct fan-out do the planning too.
-void fuse(Call& fan_out, const Call& planning) {
-  const protocol::Header own = fan_out.header;
-  fan_out.operation = Operation::kPlan;
-  fan_out.plans = true;
-  fan_out.header = planning.header;
-  fan_out.header.path = Path::kDirectFused;
-  fan_out.header.pushed = own.pushed;
-  fan_out.header.wants_values = own.wants_values;
-  fan_out.header.lacks_values = own.lacks_values;
+/// A direct fan-out that does the planning too.
+Launch fuse(const Call& planning, Launch fan_out) {
+  Call& call = fan_out.call;
+  const protocol::Header own = call.header;
+  call.operation = Operation::kPlan;
+  call.plans = true;
+  call.row_routing_field = own.shared[protocol::kRowRoutingField];
+  call.header = planning.header;
+  call.header.path = Path::kDirectFused;
+  call.header.pushed = own.pushed;
+  call.header.wants_values = own.wants_values;
+  call.header.lacks_values = own.lacks_values;
+  return fan_out;
+}
+
+void describe_formats(protocol::Header& header, std::span<const Payload> payloads, bool plans) {
+  int field = protocol::kFirstFormatField;
+  for (const Payload& payload : payloads) {
+    RowFormat format = payload.format;
+    if (payload.follows_top_k && plans) format.row_bytes = 0;
+    header.shared.at(payload.follows_top_k ? protocol::kRowRoutingField : field++) =
+        format_field(format);
+  }
 }
 
 }  // namespace
@@ -96,7 +109,6 @@ Launcher::Launcher(const Membership& membership, const GroupOptions& options,
   common_.timeout_ns =
       std::chrono::duration_cast<std::chrono::nanoseconds>(options.timeout).count();
   common_.bulk_copies = options.bulk_copies;
-  common_.header.bad_token = -1;
 }
 
 protocol::PlanShape Launcher::shape_of(const Routing& routing, const PlanOptions& options) const {
@@ -138,7 +150,9 @@ Launch& Launcher::add(Launches& launches, Operation operation, const Plan& plan,
 
   protocol::Header& header = call.header;
   header.num_tokens = call.plan.num_tokens;
-  header.top_k = call.plan.num_tokens > 0 ? call.plan.stride : 0;
+  // By token, even a rank without tokens receives rows as wide as top-k.
+  const bool has_top_k = call.plan.num_tokens > 0 || options.layout == Layout::kByToken;
+  header.top_k = has_top_k ? call.plan.stride : 0;
   header.capacity = static_cast<std::int32_t>(options.capacity.value_or(kMaxRows));
   header.drops = options.capacity && options.on_overflow == Overflow::kDrop;
   header.wants_values = exchange.values.to != nullptr;
@@ -151,8 +165,8 @@ Launch& Launcher::add(Launches& launches, Operation operation, const Plan& plan,
   header.shared[protocol::kInvariantField] = exchange.invariant ? 1 : 0;
   header.shared[protocol::kQuantisationField] =
       static_cast<std::uint64_t>(exchange.quantise.format);
-  std::ranges::transform(exchange.payloads, &header.shared[protocol::kFirstFormatField],
-                         [](const Payload& payload) { return format_field(payload.format); });
+  header.shared[protocol::kLineageField] = exchange.lineage.array.value_or(-1) + 1;
+  describe_formats(header, exchange.payloads, operation == Operation::kPlan);
   return launch;
 }
 
@@ -189,6 +203,9 @@ void Launcher::describe_rows(Call& call, const Plan& plan, const Exchange& excha
   call.quantisation = exchange.quantise.format;
   call.num_elements = static_cast<std::int32_t>(format.row_bytes / 2);
   call.invariant = exchange.invariant;
+  call.zeroes_unused = exchange.zero_unused && PlanAccess::shape(plan).options.capacity;
+  call.number_out = exchange.lineage.number;
+  call.forward_number = exchange.lineage.forward;
   call.choice_values = exchange.folds() ? exchange.weights : exchange.values.from;
   call.row_values = exchange.folds() ? exchange.values.from : nullptr;
   (exchange.operation == Operation::kFanOut ? call.delivered_values : call.returned_values) =
@@ -267,10 +284,8 @@ void Launcher::add_exchange(Launches& launches, const Plan& plan, const Exchange
   require(call.mask == nullptr || exchange.operation != Operation::kScale,
           "a group that masks has no backward pass for a weighted combine");
   require_direct(call, call.tries_direct);
-  if (first == 1 && call.tries_direct) {
-    fuse(call, launches.front().call);
-    launches.erase(launches.begin());
-  }
+  if (first == 1 && call.tries_direct)
+    launches.front() = fuse(launches.front().call, launches.back());
 }
 
 }  // namespace fanfold

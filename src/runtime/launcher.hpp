@@ -36,7 +36,8 @@ class Launcher {
   void add_rejection(Launches& launches) const;
   /// `next` is the exchange that will follow, which ranks compare now.
   void add_planning(Launches& launches, const Plan& plan, const Exchange& next) const;
-  /// If `launches` holds the planning, the two become one launch where they can.
+  /// If `launches` holds the planning, that becomes a fused launch where it can. The dispatch
+  /// still follows it, for a back end that runs only the planning of a fused launch.
   void add_exchange(Launches& launches, const Plan& plan, const Exchange& exchange) const;
 
  private:

@@ -33,7 +33,10 @@ struct PlanAccess {
   static std::uint64_t group_id(const Plan& plan) { return plan.group_id_; }
   static std::shared_ptr<const net::Manifest>& manifest(Plan& plan) { return plan.manifest_; }
   static const auto& manifest(const Plan& plan) { return plan.manifest_; }
-  static void set_rows(Plan& plan, std::int64_t num_rows) { plan.num_rows_ = num_rows; }
+  static void set_sizes(Plan& plan, std::int64_t num_rows, int max_top_k) {
+    plan.num_rows_ = num_rows;
+    plan.max_top_k_ = max_top_k;
+  }
 };
 
 }  // namespace fanfold

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "fanfold/errors.hpp"
+#include "protocol/faults.hpp"
 #include "runtime/checks.hpp"
 #include "runtime/faults.hpp"
 #include "runtime/plan_access.hpp"
@@ -28,17 +29,30 @@ Rank::Rank(std::unique_ptr<protocol::Backend> backend, Membership membership,
            std::optional<net::Links> links)
     : membership_(std::move(membership)),
       backend_(std::move(backend)),
-      launcher_(membership_, options, static_cast<Window*>(windows[membership_.topology.place()]),
-                backend_->status()),
+      windows_(windows.begin(), windows.end()),
+      launcher_(membership_, options, window(), backend_->status()),
       timeout_seconds_(options.timeout.count()),
       id_(next_group_id()) {
-  const auto window = std::make_unique<Window>();
-  std::ranges::transform(windows, window->peers.begin(),
-                         [](void* peer) { return static_cast<Window*>(peer); });
-  if (options.overrides != nullptr) window->state.calls = options.overrides->calls_made;
-  backend_->write(windows[membership_.topology.place()], std::as_bytes(std::span(window.get(), 1)));
+  clear_window(options.overrides != nullptr ? options.overrides->calls_made : 0);
   if (links)
     network_.emplace(membership_.topology, *backend_, std::move(*links), options.window_bytes);
+}
+
+Window* Rank::window() const {
+  return static_cast<Window*>(windows_[membership_.topology.place()]);
+}
+
+void Rank::clear_window(std::uint64_t calls_made) {
+  const auto empty = std::make_unique<Window>();
+  std::ranges::transform(windows_, empty->peers.begin(),
+                         [](void* peer) { return static_cast<Window*>(peer); });
+  empty->state.calls = calls_made;
+  backend_->write(window(), std::as_bytes(std::span(empty.get(), 1)));
+}
+
+void Rank::disable_launches() {
+  const std::uint32_t failed = 1;
+  backend_->write(&window()->state.failed, std::as_bytes(std::span(&failed, 1)));
 }
 
 Plan Rank::describe(const Routing& routing, const PlanOptions& options, void* storage) const {
@@ -52,6 +66,7 @@ template <class Prepare>
 void Rank::make_call(bool defers, Stream stream, Prepare prepare) {
   throw_if_failed();
   run_deferred(stream);
+  if (has_split_capture_) throw_fault_if_any();
   try {
     prepare();
   } catch (const std::invalid_argument&) {
@@ -60,6 +75,7 @@ void Rank::make_call(bool defers, Stream stream, Prepare prepare) {
     throw;
   }
   if (!defers) return run(stream);
+  deferred_in_capture_ = backend_->capture_id(stream);
   // A call through the ring has nothing that it could send without its peers.
   protocol::Launch& launch = launches_.front();
   if (!launch.call.tries_direct) return;
@@ -96,7 +112,7 @@ Plan Rank::plan(const Routing& routing, const PlanOptions& options, void* storag
   if (!options.capacity) {
     backend_->wait(stream);
     throw_if_failed();
-    PlanAccess::set_rows(plan, backend_->status().num_rows);
+    PlanAccess::set_sizes(plan, backend_->status().num_rows, backend_->status().max_top_k);
     if (network_)
       PlanAccess::manifest(plan) = network_->read_manifest(PlanAccess::view(plan), stream);
   }
@@ -118,6 +134,8 @@ void Rank::receive(Stream stream) {
   const std::scoped_lock lock(mutex_);
   // Even in a group that has failed, where it leaves NaN in the outputs.
   run_deferred(stream);
+  if (has_split_capture_) throw_fault_if_any();
+  backend_->join(stream);
 }
 
 void Rank::reject(Stream stream) {
@@ -128,6 +146,9 @@ void Rank::reject(Stream stream) {
   } catch (const Error&) {
     // The caller has an error of its own to raise, and the next call will throw this one.
     has_thrown_ = false;
+  } catch (const std::invalid_argument&) {
+    // The deferred call stays pending until the capture has ended.
+    return;
   }
   run_rejection(stream);
 }
@@ -143,7 +164,33 @@ void Rank::close(Stream stream) {
   if (is_closed_) return;
   wait(stream);
   is_closed_ = true;
+  if (membership_.load.on_gpu) disable_launches();
   if (!has_thrown_) throw_fault_if_any();
+}
+
+void Rank::drain() {
+  const std::scoped_lock lock(mutex_);
+  backend_->drain();
+  if (!has_thrown_) throw_fault_if_any();
+}
+
+bool Rank::can_restart() const {
+  using enum protocol::FaultKind;
+  const protocol::Fault& fault = backend_->status().fault;
+  const bool is_refusal = fault.kind == kRejected ||
+                          (fault.kind == kMismatch && fault.detail == protocol::kRejectionsField);
+  return membership_.is_local && launches_.empty() && !is_closed_ &&
+         (fault.kind == kNone || is_refusal);
+}
+
+void Rank::restart() {
+  const std::scoped_lock lock(mutex_);
+  require(can_restart(),
+          "only an idle local group with no other fault than a refused call can restart");
+  // Later calls get new numbers, so that plans stay distinct.
+  clear_window(++num_restarts_ << 32);
+  backend_->status() = {};
+  has_thrown_ = false;
 }
 
 void Rank::run(Stream stream) {
@@ -161,7 +208,10 @@ void Rank::run(Stream stream) {
 
 bool Rank::launch(std::span<protocol::Launch> launches, Stream stream) {
   if (!network_) {
-    backend_->run(launches, stream);
+    if (launches.front().call.is_fused()) {
+      launches = launches.subspan(backend_->run_fused(launches.front(), stream) ? 2 : 1);
+    }
+    if (!launches.empty()) backend_->run(launches, stream);
   } else if (!network_->run(launches, std::exchange(manifest_, nullptr).get(), stream)) {
     return true;
   }
@@ -170,7 +220,18 @@ bool Rank::launch(std::span<protocol::Launch> launches, Stream stream) {
 }
 
 void Rank::run_deferred(Stream stream) {
-  if (!launches_.empty()) run(stream);
+  if (launches_.empty()) return;
+  if (backend_->capture_id(stream) == deferred_in_capture_) return run(stream);
+  require(
+      deferred_in_capture_ != 0,
+      "a CUDA graph cannot capture the receive of a call that was sent outside it; call receive "
+      "before the capture");
+  // Replays of that graph would send and never receive, so the group must end.
+  launches_.clear();
+  disable_launches();
+  const int rank = membership_.topology.rank;
+  protocol::record_fault(backend_->status(), {protocol::FaultKind::kSplitCapture, rank});
+  has_split_capture_ = true;
 }
 
 void Rank::run_rejection(Stream stream) {

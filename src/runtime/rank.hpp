@@ -37,11 +37,18 @@ class Rank {
   void reject(Stream stream);
   void check(Stream stream);
   void close(Stream stream);
+  void drain();
+  [[nodiscard]] bool can_restart() const;
+  void restart();
 
  private:
   /// Has `prepare` fill `launches_`, and runs them. If it throws, the call counts as refused.
   template <class Prepare>
   void make_call(bool defers, Stream stream, Prepare prepare);
+  [[nodiscard]] protocol::Window* window() const;
+  void clear_window(std::uint64_t calls_made);
+  /// Makes every launch from now on leave NaN, which covers the replays of graphs.
+  void disable_launches();
   void run(Stream stream);
   /// True if the host has waited for the outcome.
   bool launch(std::span<protocol::Launch> launches, Stream stream);
@@ -55,6 +62,7 @@ class Rank {
   Membership membership_;
   std::unique_ptr<protocol::Backend> backend_;
   std::optional<net::Network> network_;
+  std::vector<void*> windows_;
   Launcher launcher_;
   double timeout_seconds_;
   std::uint64_t id_;
@@ -62,9 +70,12 @@ class Rank {
   std::mutex mutex_;
   /// Between calls, what is left of a deferred one.
   Launches launches_;
+  std::uint64_t deferred_in_capture_ = 0;
   std::shared_ptr<const net::Manifest> manifest_;
   std::uint64_t num_launches_ = 0;
+  std::uint64_t num_restarts_ = 0;
   int most_segments_ = 0;
+  bool has_split_capture_ = false;
   bool has_thrown_ = false;
   bool is_closed_ = false;
 };

@@ -8,18 +8,18 @@ import torch
 import torch.distributed as dist
 
 import fanfold
-from cases import Case, copy_all
+from cases import ID_TYPES, Case, copy_all
 from compat.buffers import mine
 from compat.interfaces import INTERFACES, Elastic, Hybrid, LowLatency, Normal
 from deep_ep._groups import DOMAIN_SIZE_VARIABLE
 from reference import assert_same_bits
-from test_errors import assert_raised
 from test_faults import check_a_thousand_transfers, holding_most_sms, shared_mappings
 from test_sequences import UNTIDY
-from test_streams import BUSY_CYCLES
 from worlds import (
+    BUSY_CYCLES,
     DEATHS,
     TIMEOUT,
+    assert_raised,
     die,
     in_processes,
     outcome_of,
@@ -84,6 +84,27 @@ def test_odd_widths_top_ks_and_integer_types(few, interface):
         *(whole_case((9, 5), 16, 32, top_k) for top_k in (1, 16, 33)),
         whole_case((6, 9), routings=[routing.int() for routing in ids]),
     )
+
+
+@pytest.mark.parametrize("dtype", ID_TYPES, ids=str)
+def test_every_integer_type_with_more_experts_than_the_narrow_ones_hold(threads, interface, dtype):
+    def body(group):
+        face, x = interface(group), torch.ones(2, 8, dtype=torch.bfloat16, device=group.device)
+        ids = torch.tensor([[0, 127], [5, 9]], device=group.device).to(dtype)
+        return face.round_trip(x, ids, 600, most=2)[1].unique().tolist()
+
+    assert threads.run(2, body) == [[1 if interface is Normal else 2]] * 2
+
+
+def test_a_buffer_from_inference_mode_works_outside_it(threads, interface):
+    def body(group):
+        with torch.inference_mode():
+            face = interface(group)
+            rows, handle = simple(face, group.device)
+        again = face.combine(*simple(face, group.device))
+        return face.combine(rows.clone(), handle).unique().tolist(), again.unique().tolist()
+
+    assert threads.run(2, body) == [([2], [2])] * 2
 
 
 @pytest.mark.parametrize("ranks", [1, 3, 33, 65, 72])
@@ -206,6 +227,7 @@ def test_strides_and_alignment_do_not_matter(threads, interface, untidy):
         assert_same_bits(y, tidy)
 
 
+@pytest.mark.slow
 def test_rows_past_four_gigabytes(threads, interface):
     """Each interface has its own number of rows for a token, and these give 300,000 or more."""
     ranks, top_k = (8, 1) if interface is Normal else (1, 8)
@@ -235,6 +257,7 @@ def test_a_peer_that_is_late_but_in_time(threads, interface):
     interface.check(case, threads.run(2, body, timeout=10))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", DEATHS)
 def test_survivors_name_a_killed_rank_and_form_a_smaller_group(device, interface, when):
     before, after = whole_case((500,) * 3, 1024), whole_case((5, 9))

@@ -1,4 +1,8 @@
-find_package(GTest REQUIRED)
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  skip_test(fanfold_tests "needs GoogleTest, such as the package libgtest-dev")
+  return()
+endif()
 include(GoogleTest)
 
 add_executable(fanfold_tests

@@ -89,6 +89,10 @@ TEST(CInterface, NullPointersAndAFailedAllGatherAreErrors) {
             FANFOLD_INVALID_ARGUMENT);
   EXPECT_EQ(fanfold_group_check(group, nullptr), FANFOLD_INVALID_ARGUMENT);
   EXPECT_STREQ(fanfold_last_error(), "the group is a null pointer");
+  EXPECT_EQ(fanfold_plan_num_rows(nullptr), -1);
+  EXPECT_EQ(fanfold_plan_tokens_per_expert(nullptr), nullptr);
+  EXPECT_EQ(fanfold_plan_offsets(nullptr), nullptr);
+  EXPECT_STREQ(fanfold_last_error(), "the plan is a null pointer");
 }
 
 }  // namespace

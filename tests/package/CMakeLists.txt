@@ -13,5 +13,10 @@ function(add_consumer name source)
     ENVIRONMENT "OMPI_ALLOW_RUN_AS_ROOT=1;OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1;OMPI_MCA_btl=self,vader")
 endfunction()
 
+find_package(MPI QUIET)
+if(NOT MPI_FOUND)
+  skip_test(Package.with_mpi "needs Open MPI, such as the package libopenmpi-dev")
+endif()
+
 add_consumer(IsFound ${PROJECT_SOURCE_DIR}/examples/native -DCMAKE_PREFIX_PATH=${prefix})
 add_consumer(IsFetched ${CMAKE_CURRENT_SOURCE_DIR}/fetching -DFANFOLD_CUDA=OFF)

@@ -56,6 +56,8 @@ class Loads:
 
 
 Routing = Recording | Loads
+_Arrays = dict[str, NDArray[np.generic]]
+_NAMES = ("topk_ids", "topk_weights", "num_experts", "tokens_per_expert")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,10 +65,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--routing",
         type=pathlib.Path,
         metavar="FILE",
-        help="an .npz file with topk_ids and num_experts, or with tokens_per_expert",
+        help="an .npz file with topk_ids or tokens_per_expert, or either as an .npy file",
     )
     parser.add_argument(
-        "--layer", type=int, help="the row of tokens_per_expert (default: that of median skew)"
+        "--layer", type=int, help="the layer of the file (default: that of median skew)"
     )
 
 
@@ -75,7 +77,7 @@ def choose(options: argparse.Namespace, num_experts: int, top_k: int) -> Routing
     if options.routing is None:
         return Loads(torch.ones(num_experts), top_k)
     try:
-        routing = _parse(_read(options.routing), top_k, options.layer)
+        routing = _parse(_read(options.routing, options.experts), top_k, options)
     except ValueError as error:
         raise ValueError(f"{options.routing}: {error}") from None
     for flag, given, found in (
@@ -87,12 +89,19 @@ def choose(options: argparse.Namespace, num_experts: int, top_k: int) -> Routing
     return routing
 
 
-def _read(path: pathlib.Path) -> dict[str, NDArray[np.generic]]:
-    names = ("topk_ids", "topk_weights", "num_experts", "tokens_per_expert")
+def _read(path: pathlib.Path, num_experts: int | None) -> _Arrays:
     with path.open("rb") as file:
         try:
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                arrays = {name: np.asarray(archive[name]) for name in names if name in archive}
+            if path.suffix == ".npy":
+                arrays = _name_array(np.lib.format.read_array(file), num_experts)
+            else:
+                with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                    if not {"topk_ids", "tokens_per_expert"} & set(archive):
+                        found = ", ".join(archive) or "nothing"
+                        raise ValueError(
+                            f"it has neither topk_ids nor tokens_per_expert, but {found}"
+                        )
+                    arrays = {name: np.asarray(archive[name]) for name in _NAMES if name in archive}
         except (zipfile.BadZipFile, zlib.error, EOFError) as error:
             raise ValueError(f"it is truncated or is not an .npz file ({error})") from None
     for name, array in arrays.items():
@@ -101,41 +110,69 @@ def _read(path: pathlib.Path) -> dict[str, NDArray[np.generic]]:
     return arrays
 
 
-def _parse(arrays: dict[str, NDArray[np.generic]], top_k: int, layer: int | None) -> Routing:
+def _name_array(array: NDArray[np.generic], num_experts: int | None) -> _Arrays:
+    """Ids and loads are both tables of integers, and only their width tells them apart."""
+    if array.ndim > 1 and num_experts is None:
+        raise ValueError("an .npy file does not say how many experts there are; pass --experts")
+    are_loads = array.ndim < 2 or array.shape[-1] == num_experts
+    return {"tokens_per_expert" if are_loads else "topk_ids": array}
+
+
+def _parse(arrays: _Arrays, top_k: int, options: argparse.Namespace) -> Routing:
     if "topk_ids" in arrays:
-        return _parse_recording(arrays)
-    if "tokens_per_expert" not in arrays:
-        raise ValueError("it has neither topk_ids nor tokens_per_expert")
+        return _parse_recording(arrays, options)
     loads = torch.from_numpy(np.atleast_2d(arrays["tokens_per_expert"]).astype(np.float64))
     if loads.dim() != 2 or loads.numel() == 0:
         raise ValueError(f"tokens_per_expert has shape {list(loads.shape)}, not [layers, experts]")
     if not (loads.isfinite() & (loads >= 0)).all():
         raise ValueError("tokens_per_expert has a count that is negative or not finite")
+    return Loads(loads[_choose_layer(loads, options.layer)], top_k)
+
+
+def _choose_layer(loads: torch.Tensor, layer: int | None) -> int:
+    """`loads` is [layers, experts]. Recordings keep a row of zeros for each dense layer."""
+    routed = loads.any(1).nonzero().flatten()
+    if len(routed) == 0:
+        raise ValueError("no layer has a token for any expert")
     if layer is None:
-        layer = int((loads.amax(1) / loads.mean(1)).argsort()[len(loads) // 2])
+        skews = loads[routed].amax(1) / loads[routed].mean(1)
+        return int(routed[skews.argsort()[len(routed) // 2]])
     if not 0 <= layer < len(loads):
         raise ValueError(f"--layer is {layer}, but there are {len(loads)} layers")
-    return Loads(loads[layer], top_k)
+    if layer not in routed:
+        raise ValueError(f"layer {layer} is dense; the first with experts is {int(routed[0])}")
+    return layer
 
 
-def _parse_recording(arrays: dict[str, NDArray[np.generic]]) -> Recording:
-    ids, count = arrays["topk_ids"], arrays.get("num_experts")
-    if ids.ndim != 2 or ids.size == 0:
-        raise ValueError(f"topk_ids has shape {list(ids.shape)}, not [tokens, top-k]")
-    if ids.dtype.kind == "f":
-        raise ValueError(f"topk_ids must hold integers, not {ids.dtype}")
-    if count is None or count.size != 1 or count.dtype.kind == "f":
-        raise ValueError("num_experts must be there, as one integer")
-    weights = arrays.get("topk_weights", np.full(ids.shape, 1 / ids.shape[1]))
-    if weights.shape != ids.shape:
-        raise ValueError(f"topk_weights has shape {list(weights.shape)}, not {list(ids.shape)}")
-    recording = Recording(
-        torch.from_numpy(ids.astype(np.int64)),
-        torch.from_numpy(weights.astype(np.float32)),
-        int(count.item()),
-    )
-    for token, k in ((recording.ids < -1) | (recording.ids >= recording.num_experts)).nonzero()[:1]:
-        raise ValueError(f"token {token} has id {ids[token, k]}, but num_experts is {count.item()}")
-    if not recording.weights.isfinite().all():
+def _parse_recording(arrays: _Arrays, options: argparse.Namespace) -> Recording:
+    given, count = arrays["topk_ids"], arrays.get("num_experts", np.asarray(options.experts))
+    if given.ndim not in (2, 3) or given.size == 0:
+        shapes = "[tokens, top-k] or [tokens, layers, top-k]"
+        raise ValueError(f"topk_ids has shape {list(given.shape)}, not {shapes}")
+    if given.dtype.kind == "f":
+        raise ValueError(f"topk_ids must hold integers, not {given.dtype}")
+    if count.size != 1 or count.dtype.kind not in "iu":
+        raise ValueError("num_experts must be there as one integer, or else be given by --experts")
+    num_experts = int(count.item())
+    numbers = arrays.get("topk_weights", np.full(given.shape, 1 / given.shape[-1]))
+    if numbers.shape != given.shape:
+        raise ValueError(f"topk_weights has shape {list(numbers.shape)}, not {list(given.shape)}")
+    signed = given.astype(np.int64)
+    # The largest uint64 would otherwise become -1, and pass for no expert.
+    signed[(signed < 0) & (given.dtype.kind == "u")] = num_experts
+    by_layer = len(given), -1, given.shape[-1]
+    ids = torch.from_numpy(signed).reshape(by_layer)
+    for token, layer, k in ((ids < -1) | (ids >= num_experts)).nonzero()[:1].tolist():
+        value = given.reshape(by_layer)[token, layer, k]
+        raise ValueError(f"token {token} has id {value}, but num_experts is {num_experts}")
+
+    layers = ids.unbind(1)
+    loads = torch.stack([each[each >= 0].bincount(minlength=num_experts) for each in layers])
+    if len(layers) > 1:
+        # Recorders leave a dense layer's ids at zero, or at -1.
+        loads[~ids.bool().any(2).any(0)] = 0
+    layer = _choose_layer(loads.double(), options.layer)
+    weights = torch.from_numpy(numbers.astype(np.float32)).reshape(by_layer)[:, layer]
+    if not weights.isfinite().all():
         raise ValueError("topk_weights has a weight that is not finite")
-    return recording
+    return Recording(layers[layer], weights, num_experts)

@@ -49,7 +49,7 @@ FANFOLD_WORK bool accept_censuses(W& worker, const Context& context, const Erran
                                    : first_where(worker, topology.num_ranks, has_not_come);
   const int wrong = first_where(worker, topology.num_ranks, [&](int rank) {
     const Header& header = errand.census(rank).header;
-    return first_difference(mine, header) >= 0 || header.bad_token >= 0;
+    return first_difference(mine, header) >= 0 || header.bad_input != FaultKind::kNone;
   });
   return in_one_lane(worker, [&] {
     check_link<W>(context, missing);
@@ -91,7 +91,10 @@ FANFOLD_WORK void lay_out_group(W& worker, Context& context, const Errand& erran
     if (worker.lane() != 0) continue;
     plan.summary->top_k = top_k;
     plan.summary->call = errand.serial;
-    if (call.reports_rows) call.status->num_rows = reply.rows_needed;
+    if (call.reports_rows) {
+      call.status->num_rows = reply.rows_needed;
+      call.status->max_top_k = top_k;
+    }
   }
 }
 

@@ -52,8 +52,10 @@ FANFOLD_WORK Envelope seal(const Context& context, const Errand& errand, int num
     const int rank = errand.topology.rank;
     fault = is_known ? call.status->fault : Fault{FaultKind::kUnreachable, rank, 0, {}, rank};
   }
-  return {errand.stamp(), call.header.shared[kPlanField], call.header.shared[kQuantisationField],
-          num_entries, fault};
+  Envelope envelope{errand.stamp(), {}, num_entries, fault};
+  for (int i = 0; i < kNumDeviceFields; ++i)
+    envelope.fields[i] = call.header.shared[kPlanField + i];
+  return envelope;
 }
 
 /// Run by one worker. True if `envelope_of(domain)` is sound for every domain, and the rank goes
@@ -70,20 +72,24 @@ FANFOLD_WORK bool open_envelopes(W& worker, const Context& context, const Errand
   const int failed = first([&](const Envelope& e) {
     return e.stamp == errand.stamp() && e.fault.kind != FaultKind::kNone;
   });
-  const int differs = first([&](const Envelope& e) {
-    return e.plan != shared[kPlanField] || e.quantisation != shared[kQuantisationField];
-  });
+  const auto difference = [&](const Envelope& e) {
+    for (int i = 0; i < kNumDeviceFields; ++i) {
+      if (e.fields[i] != shared[kPlanField + i]) return i;
+    }
+    return -1;
+  };
+  const int differs = first([&](const Envelope& e) { return difference(e) >= 0; });
   return in_one_lane(worker, [&] {
     if (failed >= 0) relay<W>(context, envelope_of(failed).fault);
     check_link<W>(context, missing < 0 ? kUnknownRank : topology.on_rail(missing));
     if (differs >= 0) {
       const Envelope& theirs = envelope_of(differs);
-      const bool in_plan = theirs.plan != shared[kPlanField];
-      const Field field = in_plan ? kPlanField : kQuantisationField;
+      const int index = difference(theirs);
+      const int field = kPlanField + index;
       fail_domain<W>(context, {FaultKind::kMismatch,
                                topology.on_rail(differs),
                                field,
-                               {shared[field], in_plan ? theirs.plan : theirs.quantisation}});
+                               {shared[field], theirs.fields[index]}});
     }
     return !must_stop<W>(context);
   });

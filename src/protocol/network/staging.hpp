@@ -17,13 +17,14 @@ namespace fanfold::protocol {
 /// Pieces in flight: one being sent, one being served, and one coming back.
 inline constexpr int kPiecesInFlight = 3;
 
+/// The header fields from kPlanField on that only the device knows in full.
+inline constexpr int kNumDeviceFields = kQuantisationField - kPlanField + 1;
+
 /// Begins every letter and reply.
 struct Envelope {
   /// Zero until it arrives.
   std::uint64_t stamp;
-  /// The header fields that only the device knows.
-  std::uint64_t plan;
-  std::uint64_t quantisation;
+  std::array<std::uint64_t, kNumDeviceFields> fields;
   std::int32_t num_entries;
   /// What has ended the sender's group, if anything.
   Fault fault;

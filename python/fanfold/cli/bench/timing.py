@@ -68,8 +68,10 @@ def time_call(
     """Microseconds for a call that does not wait."""
 
     def repeat(group: fanfold.Group) -> None:
-        for _ in range(repeats):
-            call(group)
+        # As inference and backward passes run. Grad mode also zeroes the rows that no token owns.
+        with torch.no_grad():
+            for _ in range(repeats):
+                call(group)
 
     if ranks.device.type == "cpu":
         return time_action(ranks, lambda: ranks.run(groups, repeat)) / repeats

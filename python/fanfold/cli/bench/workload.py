@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 import fanfold
+from fanfold._gradients import FORWARD
 from fanfold.cli.traffic import PAD_MULTIPLE, Traffic
 
 DTYPES = ("bfloat16", "float16", "float32", "fp8")
@@ -58,19 +59,17 @@ class Workload:
     def call(self, name: str) -> Callable[[], object]:
         group, plan = self._group, self.plan
         calls: dict[str, Callable[[], object]] = {
-            "plan": self._plan_alone,
+            "plan": lambda: group._core.plan_again(self.ids, plan),
             "dispatch": lambda: group.dispatch(self.x, plan),
             "combine": lambda: group.combine(self.out, plan),
             "weighted": lambda: group.combine(self.out, plan, self.weights),
             # What autograd runs for a weighted combine.
-            "backward": lambda: group._endpoint.scale(plan, self.summed, self.out, self.weights),
+            "backward": lambda: group._eager.combine_backward(
+                self.summed, plan, self.out, self.weights, FORWARD
+            ),
             "round-trip": lambda: group.combine(self.out, self._plan_and_dispatch(self.x)[1]),
         }
         return calls[name]
-
-    def _plan_alone(self) -> None:
-        endpoint = self._group._endpoint
-        endpoint.make_plan(endpoint.new_plan(self.plan._spec, self.ids, None), ())
 
     def _plan_and_dispatch(
         self, x: tuple[torch.Tensor, ...]
