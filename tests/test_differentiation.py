@@ -11,10 +11,16 @@ from worlds import assert_raised, outcome_of
 
 @pytest.fixture
 def dirty_memory():
-    """Fills every new tensor with NaN."""
+    """Fills every new tensor on the CPU with NaN."""
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+def dirty_the_cache(device):
+    """The GPU's allocator hands out this stream's freed memory again, as it is."""
+    blocks = [torch.full((size,), torch.nan, device=device) for size in (1 << 17, 1 << 22) * 8]
+    del blocks
 
 
 def ids_on(group, tokens=3):
@@ -29,6 +35,7 @@ def test_rows_that_no_token_owns_add_nothing_to_gradients(threads, layout, weigh
     def body(group):
         w, bias = (torch.ones(n, device=group.device, requires_grad=True) for n in (8, 8))
         x, ids = torch.ones(tokens, 8, device=group.device), ids_on(group, tokens)
+        dirty_the_cache(group.device)
         rows, plan = group.dispatch(x, ids, 4, capacity=4 * tokens + 7, layout=layout)
         y = group.combine(rows * w + bias, plan, torch.ones_like(ids) if weighted else None)
         y.sum().backward()
@@ -38,10 +45,10 @@ def test_rows_that_no_token_owns_add_nothing_to_gradients(threads, layout, weigh
 
 
 @pytest.mark.usefixtures("dirty_memory")
-def test_without_grad_mode_unused_rows_are_not_written(device):
-    (group,) = fanfold.Group.local(1, device)
+def test_without_grad_mode_unused_rows_are_not_written():
+    (group,) = fanfold.Group.local(1, "cpu")
     with torch.no_grad():
-        rows, _ = group.dispatch(torch.ones(3, device=device), ids_on(group), 4, capacity=9)
+        rows, _ = group.dispatch(torch.ones(3), ids_on(group), 4, capacity=9)
     assert rows[5:].isnan().all()
 
 

@@ -148,6 +148,7 @@ def test_groups_run_again_after_a_rank_s_own_exception(device, others):
 def test_the_runner_passes_on_the_caller_s_modes(device):
     def body(group):
         a = torch.ones(2, 2)
+        assert not torch.autograd.is_multithreading_enabled()
         return (a @ a).dtype, a.device.type, torch.is_grad_enabled()
 
     with torch.autocast(device, torch.float16), torch.device(device), torch.no_grad():

@@ -279,7 +279,7 @@ groups = fanfold.Group.local(2, "cuda", timeout=5)
 ids = torch.tensor([[0, 1]], device="cuda")
 class Slow(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function, types, arguments=(), options=None):
-        time.sleep(0.2 * (function is torch.Tensor.new_empty))
+        time.sleep(0.2 * (function is torch.Tensor.data_ptr))
         return function(*arguments, **options or {})
 def body(group):
     with torch.no_grad() if group.rank else Slow():

@@ -44,7 +44,7 @@ inline Lineage admit_lineage(Call& call, const Mode& mode, nb::object& number) {
     lineage.forward = pointer<std::uint64_t>(address_of(mode.forward));
   }
   if (mode.is_tracked) {
-    number = call.allocate_bytes(sizeof(std::uint64_t));
+    number = call.allocate(torch().uint8, {sizeof(std::uint64_t)});
     lineage.number = pointer<std::uint64_t>(address_of(number));
   }
   return lineage;

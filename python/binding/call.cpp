@@ -120,10 +120,24 @@ Payload Call::admit_rows(const Tensor& tensor, std::size_t leading, int alignmen
   return {.format = format, .from = pointer(address_of(copy))};
 }
 
-nb::object Call::allocate_like(const nb::object& tensor, const Shape& shape) {
-  nb::object made = tensor.attr(torch().new_empty)(to_tuple(shape));
+nb::object Call::allocate(nb::handle dtype, const Shape& shape) {
+  nb::object made;
+  if (member_.gpu_ && nb::cast<int>(member_.current_gpu_()) == member_.gpu_) {
+    Shape strides(shape.size(), 1);
+    for (std::size_t i = shape.size(); i-- > 1;)
+      strides[i - 1] = strides[i] * std::max<std::int64_t>(shape[i], 1);
+    made = member_.empty_strided_(to_tuple(shape), to_tuple(strides), dtype);
+  } else {
+    made = torch().empty(to_tuple(shape), nb::arg("dtype") = dtype,
+                         nb::arg("device") = member_.device());
+  }
   hold_own(made);
   return made;
+}
+
+void Call::receive() {
+  // With nothing deferred this cannot block.
+  member_.deferred_.empty() ? group().receive(stream_) : run(&Group::receive);
 }
 
 void Call::run(void (Group::*method)(Stream)) {

@@ -65,9 +65,7 @@ class Call {
   /// Holds `tensor`, and describes its rows or those of a copy. `leading` dimensions count rows.
   Payload admit_rows(const Tensor& tensor, std::size_t leading, int alignment = 1);
 
-  nb::object allocate_like(const nb::object& tensor, const Shape& shape);
-  nb::object allocate_floats(const Shape& shape) { return allocate_like(member_.floats_, shape); }
-  nb::object allocate_bytes(std::int64_t count) { return allocate_like(member_.bytes_, {count}); }
+  nb::object allocate(nb::handle dtype, const Shape& shape);
 
   /// Has `action` hand the core the call, or with `is_last` false its planning.
   template <class Action>
@@ -85,7 +83,7 @@ class Call {
 
   /// Calls a method of the group that first receives what is pending.
   void run(void (Group::*method)(Stream));
-  void receive() { run(&Group::receive); }
+  void receive();
   void reject();
 
  private:

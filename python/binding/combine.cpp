@@ -91,10 +91,10 @@ nb::tuple combine(Member& member, nb::handle rows, nb::handle plan, nb::handle w
       arguments.addends.at(i) =
           present<void>(call.admit_dense(request.addends[i], request.rows.type().object).address());
     }
-    if (!output) sums = call.allocate_like(request.rows.object(), request.sum_shape);
+    if (!output) sums = call.allocate(request.rows.type().object, request.sum_shape);
     arguments.payload.to = pointer(output ? output->address() : address_of(sums));
     if (request.values) {
-      returned = call.allocate_floats(request.spec.routing_shape());
+      returned = call.allocate(torch().float32, request.spec.routing_shape());
       arguments.values.to = present<float>(address_of(returned));
     }
 
@@ -118,8 +118,8 @@ nb::tuple combine_backward(Member& member, nb::handle gradient, nb::handle plan,
     Payload payload = call.admit_rows(incoming, 1);
     const void* forward_rows =
         present<void>(call.admit_dense(forward.rows, forward.rows.type().object).address());
-    row_gradient = call.allocate_like(incoming.object(), forward.rows.shape());
-    weight_gradient = call.allocate_floats(forward.spec.routing_shape());
+    row_gradient = call.allocate(incoming.type().object, forward.rows.shape());
+    weight_gradient = call.allocate(torch().float32, forward.spec.routing_shape());
     payload.to = pointer(address_of(row_gradient));
     const Values values{admit_numbers(call, forward.weights),
                         present<float>(address_of(weight_gradient))};

@@ -165,7 +165,7 @@ class Dispatcher {
   /// The rows keep their scale, so it is a copy even of a tensor that the kernel could read.
   void admit_global_scale() {
     const OutsideInferenceMode outside;
-    global_scale_ = call_.allocate_floats({});
+    global_scale_ = call_.allocate(torch().float32, {});
     if (const auto& tensor = request_.scale_tensor) {
       call_.hold(tensor->object());
       global_scale_.attr("copy_")(tensor->object().attr("detach")().attr("reshape")(nb::tuple()));
@@ -194,7 +194,7 @@ class Dispatcher {
     const std::int64_t needed = group().plan_bytes(spec.routing, spec.options);
     if (needed > mode.storage_bytes.value_or(needed))
       throw Error("a compiled plan has outgrown its storage");
-    return call_.allocate_bytes(mode.storage_bytes.value_or(needed));
+    return call_.allocate(torch().uint8, {mode.storage_bytes.value_or(needed)});
   }
 
   /// By token, the routing travels as one more array, so that servers know what each row chose.
@@ -236,20 +236,20 @@ class Dispatcher {
                                                 array.shape()[1], array.type().object, layout);
         call_.hold_own(output);
       } else {
-        output = call_.allocate_like(array.object(), array.with_leading(row_shape, 1));
+        output = call_.allocate(array.type().object, array.with_leading(row_shape, 1));
       }
       payloads_[i].to = pointer(address_of(output));
       outputs_.append(output);
     }
     if (request_.values) {
-      const nb::object values = call_.allocate_floats(row_shape);
+      const nb::object values = call_.allocate(torch().float32, row_shape);
       arguments_.values.to = present<float>(address_of(values));
       outputs_.append(values);
     }
     if (scales.is_valid()) outputs_.append(scales);
     if (row_routing_) {
       received_routing_ =
-          call_.allocate_like(row_routing_->object(), row_routing_->with_leading(row_shape, 1));
+          call_.allocate(row_routing_->type().object, row_routing_->with_leading(row_shape, 1));
       payloads_.back().to = pointer(address_of(received_routing_));
     }
   }
@@ -280,8 +280,8 @@ void plan_again(Member& member, nb::handle ids, nb::handle plan) {
     routing.require_shape("topk_ids", spec.routing_shape());
     spec.routing.kind = RoutingKind::kInt64Ids;
     spec.routing.data = pointer(call.admit_dense(routing, torch().int64).address());
-    void* storage = pointer(
-        address_of(call.allocate_bytes(call.group().plan_bytes(spec.routing, spec.options))));
+    void* storage = pointer(address_of(
+        call.allocate(torch().uint8, {call.group().plan_bytes(spec.routing, spec.options)})));
     call.launch(false,
                 [&] { call.group().plan(spec.routing, spec.options, storage, call.stream()); });
   });

@@ -53,16 +53,12 @@ Member::Member(Group group, nb::object device, nb::object owned, bool masks)
       rank_(resources_->group->rank()),
       num_ranks_(resources_->group->num_ranks()),
       masks_(masks) {
-  const PyTorch& pytorch = torch();
-  const auto nothing_of = [&](nb::handle dtype) {
-    return pytorch.module.attr("empty")(0, nb::arg("dtype") = dtype, nb::arg("device") = device_);
-  };
-  bytes_ = nothing_of(pytorch.uint8);
-  floats_ = nothing_of(pytorch.float32);
+  const nb::object internals = torch().module.attr("_C");
   if (const nb::object index = device_.attr("index"); !index.is_none()) {
     gpu_ = nb::cast<int>(index);
-    // A tenth of the time of torch.cuda.current_stream, and what compiled PyTorch code calls.
-    raw_stream_ = pytorch.module.attr("_C").attr("_cuda_getCurrentRawStream");
+    raw_stream_ = internals.attr("_cuda_getCurrentRawStream");
+    current_gpu_ = internals.attr("_cuda_getDevice");
+    empty_strided_ = internals.attr("_dynamo").attr("guards").attr("_empty_strided_cuda");
   }
   all_members().insert(this);
 }

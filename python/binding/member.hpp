@@ -88,10 +88,10 @@ class Member {
   int rank_;
   int num_ranks_;
   bool masks_;
-  /// Empty tensors, whose `new_empty` allocates bytes and float32.
-  nb::object bytes_;
-  nb::object floats_;
+  // What compiled PyTorch code calls, which takes a fraction of the public functions' time.
   nb::object raw_stream_;
+  nb::object current_gpu_;
+  nb::object empty_strided_;
   std::unordered_map<Stream, nb::object> streams_;
 
   std::timed_mutex mutex_;

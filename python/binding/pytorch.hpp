@@ -27,6 +27,7 @@ struct PyTorch {
   nb::module_ module = nb::module_::import_("torch");
   nb::object tensor_class = module.attr("Tensor");
   nb::object parameter_class = module.attr("nn").attr("Parameter");
+  nb::object empty = module.attr("empty");
   nb::object uint8 = module.attr("uint8");
   nb::object int64 = module.attr("int64");
   nb::object float32 = module.attr("float32");
@@ -49,7 +50,6 @@ struct PyTorch {
   nb::object exit = intern("__exit__");
   nb::object is_contiguous = intern("is_contiguous");
   nb::object is_neg = intern("is_neg");
-  nb::object new_empty = intern("new_empty");
   nb::object record_stream = intern("record_stream");
   nb::object shape = intern("shape");
   nb::object storage_offset = intern("storage_offset");

@@ -53,7 +53,7 @@ class Eager:
             inputs = *arrays, values
             tracked = [i for i, x in enumerate(inputs) if x is not None and x.requires_grad]
             record = self, plan, number, tracked, [outputs[i] for i in tracked]
-            for index, output in zip(tracked, _Dispatch.apply(record, *inputs), strict=True):
+            for index, output in zip(tracked, _attach_dispatch(record, *inputs), strict=True):
                 outputs[index] = output
         if name is not None:
             return [
@@ -88,7 +88,7 @@ class Eager:
         )
         if tracks:
             record = self, plan, number, (sums, returned)
-            sums, returned = _Combine.apply(record, rows, weights, values, *addends)
+            sums, returned = _attach_combine(record, rows, weights, values, *addends)
         return sums, returned
 
     def combine_backward(
@@ -131,3 +131,8 @@ class _Combine(torch.autograd.Function):
         calls, plan, number = ctx.call
         gradients = _gradients.of_combine(calls, plan, number, given, ctx.saved_tensors)
         return None, *gradients, *[given[0] for _ in ctx.needs_input_grad[4:]]
+
+
+# Function.apply spends 3 µs on torch.func's wrappers before it calls these. No input can be one.
+_attach_dispatch = super(torch.autograd.Function, _Dispatch).apply  # type: ignore[misc]
+_attach_combine = super(torch.autograd.Function, _Combine).apply  # type: ignore[misc]

@@ -5,7 +5,7 @@ import contextlib
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -95,23 +95,28 @@ def _check_family(groups: Sequence[Group]) -> None:
         raise ValueError("these groups are still in another run")
 
 
-def _caller_modes() -> Callable[[], list[contextlib.AbstractContextManager[Any]]]:
-    """A maker of contexts that give another thread this one's modes."""
+def _caller_modes() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Makes a context that gives another thread this one's modes."""
     infers, tracks = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
     caches, device = torch.is_autocast_cache_enabled(), torch.get_default_device()
-    casts = {
-        kind: torch.get_autocast_dtype(kind)
-        for kind in ("cpu", "cuda")
-        if torch.is_autocast_enabled(kind)
-    }
-    return lambda: [
-        torch.inference_mode(infers),
-        torch.enable_grad() if tracks else torch.no_grad(),
-        *(torch.autocast(kind, dtype, cache_enabled=caches) for kind, dtype in casts.items()),
-        *([] if device.type == "cpu" else [device]),
-        # PyTorch's one backward thread per GPU would make the ranks wait in line.
-        torch.autograd.set_multithreading_enabled(False),
-    ]
+    kinds = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+    casts = {kind: torch.get_autocast_dtype(kind) for kind in kinds}
+
+    @contextlib.contextmanager
+    def modes() -> Iterator[None]:
+        with (
+            torch.inference_mode(infers),
+            torch.set_grad_enabled(tracks),
+            # PyTorch's one backward thread per GPU would make the ranks wait in line.
+            torch.autograd.set_multithreading_enabled(False),
+            contextlib.nullcontext() if device.type == "cpu" else device,
+            contextlib.ExitStack() as stack,
+        ):
+            for kind, dtype in casts.items():
+                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=caches))
+            yield
+
+    return modes
 
 
 def _run_all(groups: Sequence[Group], function: Callable[[Group], T]) -> list[Future[T]]:
@@ -125,9 +130,7 @@ def _run_all(groups: Sequence[Group], function: Callable[[Group], T]) -> list[Fu
             try:
                 if thread.stream is not None:
                     torch.cuda.set_stream(thread.stream)
-                with contextlib.ExitStack() as stack:
-                    for mode in modes():
-                        stack.enter_context(mode)
+                with modes():
                     return function(group)
             except BaseException:
                 # Ranks that go on must not wait for this one.
