@@ -30,6 +30,21 @@ def test_train_moe(device):
     assert "The losses differ by at most" in output
 
 
+def test_finetuning_resumes_on_other_ranks_and_follows_one_process(device, tmp_path):
+    def figures(output):
+        print(output)
+        return [float(number) for number in re.findall(r"\d+\.\d{5}", output)]
+
+    script = ROOT / "examples/finetune.py", "--device", device
+    saving = *script, "--checkpoint", tmp_path / "run"
+    sharded = [
+        torchrun_on_nodes(n, 1, *saving, "--steps", steps)[0] for n, steps in ((2, 3), (4, 6))
+    ]
+    expected = figures(python(*script, "--steps", 6))
+    assert len(expected) == 12
+    assert figures("".join(sharded)) == pytest.approx(expected, rel=1e-3)
+
+
 def blocks_of(page, language):
     text = (ROOT / page).read_text()
     blocks = re.findall(rf"^```{language}\n(.*?)^```$", text, re.M | re.S)
@@ -44,14 +59,16 @@ def on_device(device, monkeypatch):
 
 
 @pytest.mark.usefixtures("on_device")
-@pytest.mark.parametrize("page", ["README.md", "docs/interface.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/interface.md", "docs/training.md"])
 def test_the_manual(page):
     """Blocks marked `python` run in order, in one process."""
     assert python("-c", blocks_of(page, "python")) == "done\n"
 
 
 @pytest.mark.usefixtures("on_device")
-@pytest.mark.parametrize("page", ["docs/interface.md", "docs/multi-node.md", "docs/migrating.md"])
+@pytest.mark.parametrize(
+    "page", ["docs/interface.md", "docs/multi-node.md", "docs/migrating.md", "docs/training.md"]
+)
 def test_the_manual_under_torchrun(page, tmp_path):
     """Those marked `py` run in a process for each rank."""
     script = tmp_path / "example.py"

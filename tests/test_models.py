@@ -9,16 +9,12 @@ import torch
 import fanfold
 from cases import Case, random_rows
 from test_compile import compiled
+from worlds import assert_raised, outcome_of
 
 transformers = pytest.importorskip("transformers")
 
-from fanfold.transformers import shard_experts  # noqa: E402
-
-
-def assert_near(actual, expected, tolerance):
-    actual, expected = actual.cpu().float(), expected.cpu().float()
-    assert actual.shape == expected.shape
-    assert (actual - expected).norm() <= tolerance * expected.norm()
+from fanfold.transformers import shard_experts, uneven_steps  # noqa: E402
+from models import FAMILIES, assert_near, prompts, small_model  # noqa: E402
 
 
 @pytest.mark.parametrize(
@@ -88,38 +84,6 @@ def test_ranks_with_one_seed_start_with_different_experts():
     assert not torch.equal(*weights)
 
 
-SIZES = {
-    "Qwen3Moe": {"num_experts": 6, "moe_intermediate_size": 16, "head_dim": 8},
-    "Olmoe": {"num_experts": 8},
-    "Mixtral": {"num_local_experts": 6},
-}
-
-
-def small_model(family, device, intermediate_size=16):
-    torch.manual_seed(0)
-    config = getattr(transformers, f"{family}Config")(
-        vocab_size=64,
-        hidden_size=32,
-        intermediate_size=intermediate_size,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        num_experts_per_tok=2,
-        initializer_range=0.3,
-        pad_token_id=0,
-        eos_token_id=None,
-        experts_implementation="eager",
-        **SIZES[family],
-    )
-    return getattr(transformers, f"{family}ForCausalLM")(config).to(device).eval()
-
-
-def prompts(rank, device):
-    return torch.randint(
-        1, 64, (rank + 1, 7 - 2 * rank), generator=torch.Generator().manual_seed(rank)
-    ).to(device)
-
-
 def check_model(threads, whole, ranks=3):
     device = threads.device
 
@@ -155,7 +119,7 @@ def check_model(threads, whole, ranks=3):
         assert_near(total, parameter.grad, 1e-3)
 
 
-@pytest.mark.parametrize("family", SIZES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_sharded_model_matches_the_whole_one(threads, family):
     check_model(threads, small_model(family, threads.device))
 
@@ -205,9 +169,116 @@ def test_what_a_sharded_model_refuses(tmp_path):
         model.save_pretrained(tmp_path)
 
 
-def test_a_refused_model_keeps_all_its_weights():
-    model = small_model("Mixtral", "cpu", intermediate_size=4)
+def not_a_sum(model):
+    experts = model.model.layers[1].mlp.experts
+
+    class Normalised(type(experts)):
+        def forward(self, x, ids, weights):
+            return torch.nn.functional.normalize(super().forward(x, ids, weights))
+
+    experts.__class__ = Normalised
+
+
+def by_global_id(model):
+    experts = model.model.layers[1].mlp.experts
+
+    class Ranked(type(experts)):
+        def forward(self, x, ids, weights):
+            return super().forward(x, ids, weights * (ids + 1))
+
+    experts.__class__ = Ranked
+
+
+def quantised(model):
+    experts = model.model.layers[1].mlp.experts
+    experts.down_proj = torch.nn.Parameter(experts.down_proj.to(torch.float8_e4m3fn), False)
+
+
+def tied_elsewhere(model):
+    model.extra = model.model.layers[1].mlp.experts.down_proj
+
+
+def hooked(model):
+    model.model.layers[1].mlp.experts.register_forward_hook(lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (not_a_sum, "weighted sum"),
+        (by_global_id, "weighted sum"),
+        (quantised, "quantised"),
+        (tied_elsewhere, "tied"),
+        (hooked, "hooks"),
+    ],
+)
+def test_a_refused_model_keeps_all_its_weights(change, cause):
+    change(model := small_model("Mixtral", "cpu"))
     before = copy.deepcopy(model.state_dict())
-    with pytest.raises(ValueError, match="not multiples of 8"):
+    with pytest.raises(ValueError, match=cause):
         shard_experts(model, fanfold.Group.local(2, "cpu")[0])
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_layers_that_share_their_experts_or_add_a_step_to_them(threads):
+    model = small_model("Mixtral", threads.device, experts_implementation="eager")
+    first, second = (layer.mlp.experts for layer in model.model.layers)
+    second.down_proj = first.down_proj
+
+    class Doubled(type(first)):
+        def forward(self, x, ids, weights):
+            return 2 * super().forward(x, ids, weights)
+
+    first.__class__ = Doubled
+    check_model(threads, model)
+
+
+def run_layers(model, order, device):
+    x, ids = torch.ones(2, 32, device=device), torch.tensor([[0, 5], [3, 2]], device=device)
+    return [model.model.layers[index].mlp.experts(x, ids, ids / 4) for index in order]
+
+
+def test_ranks_in_different_layers(threads):
+    whole, orders = small_model("Mixtral", threads.device), [(0, 1), (1, 1, 0), ()]
+
+    def body(group):
+        shard_experts(model := copy.deepcopy(whole), group)
+        with uneven_steps(model):
+            results = run_layers(model, orders[group.rank], group.device)
+        return results, outcome_of(lambda _: run_layers(model, [group.rank % 2], group.device))(
+            group
+        )
+
+    for order, (results, outcome) in zip(orders, threads.run(3, body), strict=True):
+        for actual, expected in zip(results, run_layers(whole, order, threads.device), strict=True):
+            assert_near(actual, expected, 1e-5)
+        assert_raised(outcome, fanfold.MismatchError, "layer 1", "layer 2")
+
+
+def test_a_report_counts_only_routed_tokens(threads):
+    whole = small_model("Mixtral", threads.device)
+
+    def body(group):
+        shard_experts(model := copy.deepcopy(whole), group)
+        model.generate(prompts(0, group.device), max_new_tokens=1 + 3 * group.rank)
+        return sum(group.report().rows_per_expert)
+
+    layers, top_k, tokens = 2, 2, 7 + 10
+    assert sum(threads.run(2, body)) == layers * top_k * tokens
+
+
+@pytest.mark.parametrize("family", ["Mixtral", "Llama4Text"])
+def test_a_sharded_model_compiles_whole_with_a_capacity(processes, family):
+    def body(group):
+        model = small_model(family, group.device).bfloat16()
+        ids = prompts(0, group.device)
+        expected = model(ids, use_cache=False).logits
+        shard_experts(model, group, capacity=32)
+        logits = compiled(lambda: model(ids, use_cache=False).logits)()
+        logits.sum().backward()
+        experts = [w.grad.to_local() for name, w in model.named_parameters() if ".experts." in name]
+        return logits, expected, all(gradient.isfinite().all() for gradient in experts)
+
+    for logits, expected, is_finite in processes.run(2, body):
+        assert_near(logits, expected, 2e-2)
+        assert is_finite

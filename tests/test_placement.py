@@ -1,5 +1,7 @@
 """Expert placement, and sums that do not depend on it or on the ranks."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -86,6 +88,102 @@ def test_balance_evens_out_recorded_loads(recording):
     ratios = [imbalance(loads, fanfold.balance(loads, 32, 32, "cpu")) for loads in layers]
     print(f"busiest rank over the mean: median {np.median(ratios):.3f}, worst {max(ratios):.3f}")
     assert np.median(ratios) <= 1.1
+
+
+def slots_moved(old, new):
+    return np.mean(np.array(old.slots) != np.array(new.slots))
+
+
+@pytest.mark.parametrize("grouping", [{}, {"domain_size": 8, "num_groups": 8}], ids=str)
+@pytest.mark.parametrize(("ranks", "spare"), [(32, 32), (32, 0), (64, 64), (16, 16)])
+def test_noise_moves_few_slots_and_a_new_load_is_balanced_all_the_same(ranks, spare, grouping):
+    random = np.random.default_rng(ranks + spare)
+    for _ in range(5):
+        loads, unrelated = random.lognormal(0, 1, (2, 256))
+        previous = fanfold.balance(loads, ranks, spare, "cpu", **grouping)
+        for now, most_moved in (loads * random.normal(1, 0.01, 256), 0.1), (unrelated, 1):
+            fresh = fanfold.balance(now, ranks, spare, "cpu", **grouping)
+            new = fanfold.balance(now, ranks, spare, "cpu", previous=previous, **grouping)
+            assert slots_moved(previous, new) <= most_moved
+            assert imbalance(now, new) <= 1.03 * imbalance(now, fresh)
+
+
+@pytest.mark.parametrize("without", [(), (1,), (4, 5, 6, 7)], ids=str)
+def test_routing_groups_stay_in_one_domain_and_dead_ranks_get_nothing(without):
+    loads, options = np.arange(48) % 7 + 1, {"domain_size": 4, "num_groups": 6, "without": without}
+    whole = fanfold.balance(loads, 12, 12, "cpu", domain_size=4, num_groups=6)
+    for previous in None, whole:
+        table = np.array(fanfold.balance(loads, 12, 12, "cpu", previous=previous, **options).slots)
+        assert (table[list(without)] == -1).all()
+        for group in range(6):
+            assert len(set(np.nonzero(table // 8 == group)[0] // 4)) == 1
+
+
+def test_a_dead_rank_s_experts_take_spare_slots_and_leave_the_rest():
+    loads = np.random.default_rng(0).lognormal(0, 0.5, 64)
+    previous = fanfold.balance(loads, 8, 16, "cpu")
+    new = fanfold.balance(loads, 8, 16, "cpu", previous=previous, without=[3])
+    assert set(new.slots[3]) == {-1}
+    assert slots_moved(previous, new) <= 0.4
+
+
+@pytest.mark.parametrize(
+    ("options", "pattern"),
+    [
+        ({"without": range(4)}, "not all"),
+        ({"without": [4]}, "some of 4"),
+        ({"num_groups": 2}, "both"),
+        ({"domain_size": 3, "num_groups": 2}, "divide 4 ranks"),
+        ({"domain_size": 2, "num_groups": 3}, "divide 8 experts"),
+    ],
+    ids=str,
+)
+def test_wrong_options_of_balance(options, pattern):
+    with pytest.raises(ValueError, match=pattern):
+        fanfold.balance([1] * 8, 4, device="cpu", **options)
+
+
+TABLES = (
+    [[0, 1, 0], [2, 3, 0]],
+    [[3, 3, -1], [2, 1, 0]],
+    [[1, 0, 2, 0], [3, 2, -1, 0]],
+    [[0, 1], [3, 2]],
+)
+
+
+def test_weights_and_optimiser_state_follow_their_experts(few):
+    def body(group):
+        placements = [fanfold.Placement(table, 4, group.device) for table in TABLES]
+        held = torch.tensor(TABLES[0][group.rank], device=group.device)
+        weight = torch.nn.Parameter((held[:, None] + 1.0).repeat(1, 5))
+        optimizer = torch.optim.Adam([weight], lr=0, betas=(0.5, 0.5))
+        weight.grad = 20 * weight.detach()
+        optimizer.step()
+        seen = []
+        for old, new in itertools.pairwise(placements):
+            fanfold.move_experts(group, [weight], old, new, optimizer)
+            moved = weight, weight.grad / 20, optimizer.state[weight]["exp_avg"] / 10
+            seen.append([(tensor[:, 4] - 1).tolist() for tensor in moved])
+        weight.sum().backward()
+        optimizer.step()
+        return seen, sum(group.report().rows_per_expert)
+
+    assert few.run(2, body) == [
+        ([[table[rank]] * 3 for table in TABLES[1:]], 0) for rank in range(2)
+    ]
+
+
+def test_replicas_get_the_sum_of_their_gradients(few):
+    def body(group):
+        weight = torch.nn.Parameter(torch.zeros(4, 2, 3, device=group.device))
+        parts = 2.0 ** torch.arange(8, device=group.device).view(2, 4)[group.rank]
+        weight.grad = parts[:, None, None].expand_as(weight).clone()
+        fanfold.sum_replica_gradients(
+            group, [weight], fanfold.Placement(TABLES[2], 4, group.device)
+        )
+        return weight.grad[:, 1, 2].tolist()
+
+    assert few.run(2, body) == [[1, 138, 36, 138], [16, 36, 64, 138]]
 
 
 def test_an_invariant_sum_has_the_same_bits_on_any_ranks_and_in_any_batch(threads):

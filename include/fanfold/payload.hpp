@@ -114,7 +114,8 @@ struct Quantise {
 struct Lineage {
   /// Where a forward call leaves its number.
   std::uint64_t* number = nullptr;
-  /// For a backward call, that number. Null if the forward call is the one that made the plan.
+  /// For a backward call, that number, or null if the forward call is the one that made the plan.
+  /// A forward call may pass a number of its own for ranks to compare, such as its layer's.
   const std::uint64_t* forward = nullptr;
   /// For a backward call, which array of the forward call it concerns.
   std::optional<int> array = std::nullopt;

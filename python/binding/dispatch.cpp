@@ -128,6 +128,10 @@ class Dispatcher {
     Tensor ids = admit_ids(given_ids);
     spec.routing.data = pointer(ids.address());
     spec.options.placement.table = admit_table(call_, table);
+    // The plan itself records this call's number.
+    Mode unnumbered = mode;
+    unnumbered.is_tracked = false;
+    arguments_.lineage = admit_lineage(call_, unnumbered, number_);
     const nb::object storage = allocate_storage(spec, mode);
     void* const address = pointer(address_of(storage));
     const bool is_by_token = options.layout == Layout::kByToken;

@@ -14,7 +14,7 @@ struct Mode {
   bool zeroes;
   /// Whether there will be a backward call, which needs this one's number.
   bool is_tracked;
-  /// In a backward call, the forward call's number, or None if that call made the plan.
+  /// None, or a tensor for `Lineage::forward`.
   nb::handle forward;
   /// In a backward call, which array of the forward call it concerns.
   std::optional<int> array;

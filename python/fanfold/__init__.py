@@ -3,6 +3,7 @@
 from importlib.metadata import version
 
 from fanfold import nn
+from fanfold._balance import balance
 from fanfold._core import (
     DEFAULT_WINDOW_BYTES,
     MIN_WINDOW_BYTES,
@@ -14,8 +15,9 @@ from fanfold._core import (
     ScaleError,
 )
 from fanfold._devices import default_device
+from fanfold._slots import move_experts, sum_replica_gradients
 from fanfold.group import Group, find_domain_size, window_bytes_for
-from fanfold.placement import Placement, balance
+from fanfold.placement import Placement
 from fanfold.plan import Plan
 from fanfold.quantised import QuantisedRows
 from fanfold.report import Report
@@ -43,7 +45,9 @@ __all__ = [
     "balance",
     "default_device",
     "find_domain_size",
+    "move_experts",
     "nn",
     "run",
+    "sum_replica_gradients",
     "window_bytes_for",
 ]

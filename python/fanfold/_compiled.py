@@ -13,7 +13,7 @@ from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from fanfold import _core
-from fanfold._gradients import Calls, Options, Quantising
+from fanfold._gradients import Calls, Options, Origin, Quantising
 from fanfold._operators import Operators, reject_op
 from fanfold._registry import CORES
 from fanfold.group import Group
@@ -129,6 +129,7 @@ def dispatch(
     values: Any,
     quantising: Quantising,
     defer: Any,
+    origin: Origin,
 ) -> Any:
     arguments = arrays, route, options, values, quantising
     is_planned = isinstance(route, Plan)
@@ -139,12 +140,14 @@ def dispatch(
     )
     if problem:
         leave_graph(group, problem)
-        return eagerly(group._eager, "dispatch", *arguments, defer)
+        return eagerly(group._eager, "dispatch", *arguments, defer, origin)
     operators = Operators(group._number)
     if is_planned:
-        return operators.dispatch(*arguments)
+        return operators.dispatch(*arguments, origin=origin)
     plan, storage_bytes = _new_plan(group, route, options)
-    return operators.dispatch_on(plan, route, storage_bytes, arrays, values, quantising), plan
+    return operators.dispatch_on(
+        plan, route, storage_bytes, arrays, values, quantising, origin
+    ), plan
 
 
 def combine(

@@ -41,7 +41,7 @@ class Eager:
         origin: Origin = FORWARD,
     ) -> tuple[list[Any], Plan]:
         tracks = needs_gradient(values, *arrays)
-        mode = origin is not FORWARD or torch.is_grad_enabled(), tracks, *origin, None
+        mode = origin.array is not None or torch.is_grad_enabled(), tracks, *origin, None
         outputs, plan, number, global_scale = self._core.dispatch(
             arrays, route, options, values, quantising, defer, mode
         )

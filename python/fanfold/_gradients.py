@@ -19,9 +19,10 @@ NOT_QUANTISED: Quantising = (None, "rows", None)
 
 
 class Origin(NamedTuple):
-    """What a backward call belongs to. Ranks compare it."""
+    """What a call belongs to. Ranks compare it."""
 
-    #: The forward call's number, or None if that call made the plan.
+    #: In a backward call the forward call's number, or None if that call made the plan. In a
+    #: forward call, the number of its layer if it has one.
     number: Tensor | None
     #: Which of the forward call's arrays it concerns, or None in a forward call.
     array: int | None

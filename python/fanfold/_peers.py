@@ -1,5 +1,6 @@
 """Set-up between processes: agreeing on arguments, and memory that all ranks can reach."""
 
+import functools
 import pickle
 import time
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from fanfold import _core
 
@@ -28,6 +30,8 @@ class SharedMemory(NamedTuple):
 
 class LocalPeers:
     """Stands in for `Peers` where all ranks see memory at the same address."""
+
+    mesh = None
 
     def __init__(self, rank: int, num_ranks: int, device: torch.device) -> None:
         self.rank, self.num_ranks, self.device = rank, num_ranks, device
@@ -54,8 +58,20 @@ class Peers:
     """
 
     def __init__(
-        self, process_group: dist.ProcessGroup | None, device: torch.device, timeout: Any
+        self,
+        process_group: dist.ProcessGroup | DeviceMesh | None,
+        device: torch.device,
+        timeout: Any,
     ) -> None:
+        self._mesh = None
+        if isinstance(process_group, DeviceMesh):
+            self._mesh = process_group
+            if (self._mesh.ndim, self._mesh.device_type) != (1, device.type):
+                raise ValueError(
+                    f"the mesh has {self._mesh.ndim} dimensions on {self._mesh.device_type}; pass "
+                    f'one on {device.type}, such as mesh["ep"]'
+                )
+            process_group = self._mesh.get_group()
         if process_group is None:
             if not dist.is_initialized():
                 raise ValueError(
@@ -80,6 +96,11 @@ class Peers:
         self.store: Any = None
         if dist.get_backend(process_group) != "mpi":
             self.store = dist.PrefixStore("fanfold", process_group.get_group_store())  # type: ignore[attr-defined]
+
+    @functools.cached_property
+    def mesh(self) -> DeviceMesh:
+        """Alone among these, it is not collective."""
+        return self._mesh or DeviceMesh.from_group(self.process_group, self.device.type)
 
     def begin(self, call: str) -> None:
         """Fails on all ranks unless all are at the start of the same set-up call."""

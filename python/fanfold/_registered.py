@@ -27,7 +27,7 @@ class SharedTensors:
     """A rank reads its peers' tensors, so memory is released once all ranks have dropped it."""
 
     def __init__(self, core: _core.Group, peers: Peers | LocalPeers, held: Registered) -> None:
-        self._core, self._peers, self.held = core, peers, held
+        self._core, self.peers, self.held = core, peers, held
 
     @torch.inference_mode(False)
     def empty(self, shape: int | Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -35,11 +35,11 @@ class SharedTensors:
             self._core.check()
             return _describe(shape, dtype)
 
-        self._peers.begin("Group.empty")
-        sizes, num_bytes = self._peers.attempt(prepare)
+        self.peers.begin("Group.empty")
+        sizes, num_bytes = self.peers.attempt(prepare)
         self._release_dropped()
         core = self._core
-        memory = self._peers.share(core.domain_size, max(num_bytes, dtype.itemsize))
+        memory = self.peers.share(core.domain_size, max(num_bytes, dtype.itemsize))
         core.register_memory(memory.addresses, num_bytes)
         # A storage of its own over the same bytes, whose end shows that the user is done with them.
         storage = from_dlpack(memory.mine).untyped_storage()
@@ -48,7 +48,7 @@ class SharedTensors:
         return elements[: num_bytes // dtype.itemsize].view(sizes).detach()
 
     def _release_dropped(self) -> None:
-        in_use = self._peers.gather([storage() is not None for _, storage in self.held])
+        in_use = self.peers.gather([storage() is not None for _, storage in self.held])
         kept = []
         for held, users in zip(self.held, zip(*in_use, strict=True), strict=True):
             if any(users):

@@ -8,10 +8,12 @@ from typing import Any, Literal, NoReturn
 import torch
 import torch.distributed as dist
 from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.distributed.device_mesh import DeviceMesh
 
 from fanfold import _core, _registered, _setup
 from fanfold._devices import Device, choose_device
 from fanfold._eager import Eager
+from fanfold._gradients import FORWARD, NOT_QUANTISED, Options, Origin, Quantising
 from fanfold._peers import LocalPeers, Peers
 from fanfold._registry import CORES
 from fanfold.placement import Placement
@@ -57,7 +59,8 @@ class Group:
     A group knows no hidden size, token count or expert count, so one serves a whole model.
 
     Args:
-        process_group: The ranks, by default all. It only sets up, so any back end will do.
+        process_group: The ranks, by default all, or a mesh of one dimension. It only sets up, so
+            any back end will do.
         device: By default the current GPU, or the CPU where there is none.
         sms: The SMs (threads, on the CPU) that a call may use.
         timeout: Seconds that any one wait for a peer may last.
@@ -70,7 +73,7 @@ class Group:
 
     def __init__(
         self,
-        process_group: dist.ProcessGroup | None = None,
+        process_group: dist.ProcessGroup | DeviceMesh | None = None,
         device: Device = None,
         sms: int | None = None,
         timeout: float = _DEFAULT_TIMEOUT,
@@ -80,7 +83,8 @@ class Group:
         bulk_copies: bool = True,
         domain_size: int | None = None,
     ) -> None:
-        chosen = choose_device(device)
+        is_mesh = isinstance(process_group, DeviceMesh) and device is None
+        chosen = choose_device(process_group.device_type if is_mesh else device)  # type: ignore[union-attr]
         _setup.refuse_capture(chosen)
         peers = Peers(process_group, chosen, timeout)
         settings = _setup.Settings(sms, timeout, window_bytes, on_timeout, bulk_copies, domain_size)
@@ -142,6 +146,13 @@ class Group:
         )
 
     @property
+    def mesh(self) -> DeviceMesh | None:
+        """The ranks as DTensors know them, or None in a local group."""
+        if self._shared is None:
+            raise _core.Error("the group is closed")
+        return self._shared.peers.mesh
+
+    @property
     def network_bytes(self) -> int:
         """Bytes that this rank has queued for other domains, leaving out a graph's replays."""
         return self._core.network_bytes
@@ -192,12 +203,32 @@ class Group:
         arrays = [*x] if is_tuple else [x]
         table = placement._table if isinstance(placement, Placement) else placement
         options = num_experts, pad_multiple, capacity, on_overflow, layout, table
-        arguments = arrays, topk_ids, options, values, (quantise, scale_layout, global_scale), defer
-        if is_dynamo_compiling() or is_exporting():
-            rows, plan = _compiled().dispatch(self, *arguments)
-        else:
-            rows, plan = self._eager.dispatch(*arguments)
+        quantising = quantise, scale_layout, global_scale
+        rows, plan = self._dispatch(arrays, topk_ids, options, values, quantising, defer)
         return (tuple(rows) if is_tuple or values is not None else rows[0]), plan
+
+    def _dispatch(
+        self,
+        arrays: list[Any],
+        route: Any,
+        options: Options,
+        values: Any = None,
+        quantising: Quantising = NOT_QUANTISED,
+        defer: Any = False,
+        origin: Origin = FORWARD,
+    ) -> Any:
+        if is_dynamo_compiling() or is_exporting():
+            return _compiled().dispatch(
+                self, arrays, route, options, values, quantising, defer, origin
+            )
+        return self._eager.dispatch(arrays, route, options, values, quantising, defer, origin)
+
+    def _plan_uncounted(self, ids: Tensor, num_experts: int) -> Plan:
+        """A plan for fanfold's own traffic, which `report` does not count as experts' load."""
+        counted = self._rows_per_expert.clone()
+        plan: Plan = self.dispatch(ids[:, :0], ids, num_experts)[1]
+        self._rows_per_expert.copy_(counted)
+        return plan
 
     def combine(
         self,

@@ -1,18 +1,20 @@
 """A layer of experts: dispatch, grouped GEMMs and combine."""
 
-import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from fanfold.group import Group
-from fanfold.placement import Placement
+from fanfold.plan import Plan
+from fanfold.sharding import Shard, is_distributed, local_part
 
 Tensor = torch.Tensor
 
 #: Grouped GEMMs need every size, and every expert's rows, to be a multiple of 16 bytes.
 _GEMM_MULTIPLE = 8
+_WEIGHTS = ("gate_up_proj", "down_proj")
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
@@ -20,77 +22,23 @@ def swiglu(gate_up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
-def check_sizes(weight: Tensor) -> None:
-    if any(size % _GEMM_MULTIPLE for size in weight.shape[1:]):
-        raise ValueError(
-            f"expert weights of shape {list(weight.shape[1:])} "
-            f"are not multiples of {_GEMM_MULTIPLE}"
-        )
-
-
-class Shard:
-    """One rank's run of consecutive experts. If they divide unevenly, the last have fewer."""
-
-    def __init__(self, group: Group, num_experts: int) -> None:
-        self.group, self.num_experts = group, num_experts
-        #: Experts that each rank has room for.
-        self.size = math.ceil(num_experts / group.num_ranks)
-        self._placement = None
-        if num_experts % group.num_ranks:
-            slots = torch.arange(self.size * group.num_ranks).view(group.num_ranks, -1)
-            self._placement = Placement(
-                slots.where(slots < num_experts, -1), num_experts, group.device
-            )
-
-    def __deepcopy__(self, memo: object) -> "Shard":
-        """A copy of a model runs on the same group."""
-        return self
-
-    def take(self, weight: Tensor) -> torch.nn.Parameter:
-        """This rank's part of all experts' weight, on the group's device. Spare room is zero."""
-        check_sizes(weight)
-        mine = weight.detach()[self.group.rank * self.size :][: self.size].to(self.group.device)
-        spare = mine.new_zeros((self.size - len(mine), *mine.shape[1:]))
-        return torch.nn.Parameter(torch.cat([mine, spare]), weight.requires_grad)
-
-    def apply(
-        self,
-        tokens: tuple[Tensor, Tensor, Tensor],
-        gate_up_proj: Tensor,
-        down_proj: Tensor,
-        gate: Callable[[Tensor], Tensor],
-        capacity: int | None = None,
-    ) -> Tensor:
-        """`tokens` is x, the ids and the weights, with any leading dimensions."""
-        if not all(isinstance(array, Tensor) for array in tokens):
-            self.group._refuse(TypeError, "x, topk_ids and topk_weights must be tensors")
-        x, ids, weights = (torch.atleast_2d(array).flatten(0, -2) for array in tokens)
-        if x.shape[1] != gate_up_proj.shape[2]:
-            sizes = f"hidden size {x.shape[1]}, but the experts take {gate_up_proj.shape[2]}"
-            self.group._refuse(ValueError, f"x has {sizes}")
-        dtype = gate_up_proj.dtype
-        if torch.is_autocast_enabled(x.device.type):
-            dtype = torch.get_autocast_dtype(x.device.type)
-        rows, plan = self.group.dispatch(
-            x.to(dtype), ids, self.num_experts, _GEMM_MULTIPLE, capacity, placement=self._placement
-        )
-        if plan.num_rows == 0:
-            # Grouped GEMMs refuse an empty batch, and the backward pass needs them on every rank.
-            rows = F.pad(rows, (0, 0, 0, _GEMM_MULTIPLE))
-        inner = gate(F.grouped_mm(rows, gate_up_proj.to(dtype).mT, offs=plan.offsets))
-        out = F.grouped_mm(inner, down_proj.to(dtype).mT, offs=plan.offsets)
-        y: Tensor = self.group.combine(out[: plan.num_rows], plan, weights)
-        return y.to(x.dtype).view(tokens[0].shape)
-
-
 class Experts(torch.nn.Module):
     """This rank's share of `num_experts` gated MLPs.
 
-    `gate_up_proj` is [local experts, 2 * intermediate, hidden] with the gate's rows first, and
-    `down_proj` is [local experts, hidden, intermediate]. Their gradients cover the tokens of all
-    ranks. `gate` turns [rows, 2 * intermediate] into [rows, intermediate]. With a `capacity` of
-    rows, a call never waits, and can be compiled or captured.
+    `gate_up_proj` is [experts, 2 * intermediate, hidden] with the gate's rows first, and
+    `down_proj` is [experts, hidden, intermediate]. Between processes they are DTensors. In a local
+    group they hold only this rank's experts.
+
+    Args:
+        gate: Turns [rows, 2 * intermediate] into [rows, intermediate].
+        capacity: With this many rows a call never waits, and can be compiled or captured.
+        device: "meta" makes no weights, as does a default device of "meta".
+        average_gradients: Whether a weight's gradient is the mean over the ranks, as DDP and FSDP
+            give other weights, or the sum. The default is the mean between processes only.
     """
+
+    gate_up_proj: torch.nn.Parameter
+    down_proj: torch.nn.Parameter
 
     def __init__(
         self,
@@ -102,26 +50,84 @@ class Experts(torch.nn.Module):
         gate: Callable[[Tensor], Tensor] = swiglu,
         capacity: int | None = None,
         dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+        average_gradients: bool | None = None,
     ) -> None:
         super().__init__()
         if hidden % _GEMM_MULTIPLE or intermediate % _GEMM_MULTIPLE:
             raise ValueError(f"hidden and intermediate must be multiples of {_GEMM_MULTIPLE}")
-        self.shard, self.gate, self.capacity = Shard(group, num_experts), gate, capacity
-        # Ranks usually share a seed, and their experts must not come out alike.
-        generator = torch.Generator(group.device).manual_seed(
-            int(torch.randint(1 << 40, (), device="cpu")) + group.rank
-        )
-
-        def linear(outputs: int, inputs: int) -> torch.nn.Parameter:
-            weight = torch.empty(self.shard.size, outputs, inputs, dtype=dtype, device=group.device)
-            return torch.nn.Parameter(
-                weight.uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
+        wanted = torch.get_default_device() if device is None else torch.device(device)
+        if device is not None and wanted.type not in ("meta", group.device.type):
+            raise ValueError(f"device is {wanted}, but the group is on {group.device}")
+        self.shard, self.gate = Shard(group, num_experts, capacity, average_gradients), gate
+        for name, shape in zip(
+            _WEIGHTS, ((2 * intermediate, hidden), (hidden, intermediate)), strict=True
+        ):
+            nothing = torch.empty(
+                (), dtype=dtype, device=wanted if wanted.type == "meta" else group.device
             )
+            setattr(
+                self,
+                name,
+                torch.nn.Parameter(self.shard.wrap(nothing.expand(self.shard.count, *shape))),
+            )
+        self.register_load_state_dict_pre_hook(_adapt_state)
+        self.reset_parameters()
 
-        self.gate_up_proj = linear(2 * intermediate, hidden)
-        self.down_proj = linear(hidden, intermediate)
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draws one seed from PyTorch's generator. It gives the same experts on any rank count."""
+        if self.down_proj.is_meta:
+            return
+        seed = int(torch.randint(1 << 31, (), device="cpu"))
+        for index, weight in enumerate((self.gate_up_proj, self.down_proj)):
+            local, (first, *starts) = local_part(weight).zero_(), self._offsets(weight)
+            part = tuple(
+                slice(start, start + n) for start, n in zip(starts, local.shape[1:], strict=True)
+            )
+            bound, generator = weight.shape[2] ** -0.5, torch.Generator(local.device)
+            for expert, mine in zip(range(first, self.shard.num_experts), local, strict=False):
+                generator.manual_seed(seed + 2 * expert + index)
+                mine.copy_(
+                    local.new_empty(weight.shape[1:]).uniform_(-bound, bound, generator=generator)[
+                        part
+                    ]
+                )
+
+    def _offsets(self, weight: Any) -> tuple[int, ...]:
+        """Where this rank's part begins in the whole weight, which FSDP may have cut further."""
+        if not is_distributed(weight):
+            return self.shard.first, 0, 0
+        from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+        return compute_local_shape_and_global_offset(
+            weight.shape, weight.device_mesh, weight.placements
+        )[1]
+
+    def set_group(self, group: Group) -> None:
+        """Goes on with a new group of the same ranks, as after an error or `Group.close`."""
+        self.shard = self.shard.on(group)
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         """`x` is [..., hidden], and the others are [..., top-k]."""
-        tokens = x, topk_ids, topk_weights
-        return self.shard.apply(tokens, self.gate_up_proj, self.down_proj, self.gate, self.capacity)
+        shard, given = self.shard, (x, topk_ids, topk_weights)
+        if not all(isinstance(array, Tensor) for array in given):
+            shard.group._refuse(TypeError, "x, topk_ids and topk_weights must be tensors")
+        tokens, ids, factors = (torch.atleast_2d(array).flatten(0, -2) for array in given)
+        if tokens.shape[1] != self.down_proj.shape[1]:
+            sizes = f"hidden size {tokens.shape[1]}, but the experts take {self.down_proj.shape[1]}"
+            shard.group._refuse(ValueError, f"x has {sizes}")
+        gate_up, down = shard.use(self.gate_up_proj), shard.use(self.down_proj)
+
+        def compute(rows: Tensor, plan: Plan) -> Tensor:
+            offsets = plan.offsets[: shard.count]
+            inner = self.gate(F.grouped_mm(rows, gate_up.to(rows.dtype).mT, offs=offsets))
+            return F.grouped_mm(inner, down.to(rows.dtype).mT, offs=offsets)
+
+        return shard.apply((tokens, ids, factors), compute, (gate_up, down), _GEMM_MULTIPLE).view(
+            x.shape
+        )
+
+
+def _adapt_state(module: Experts, state: dict[str, Any], prefix: str, *_: object) -> None:
+    module.shard.adapt_state(state, [prefix + name for name in _WEIGHTS])

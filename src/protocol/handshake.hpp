@@ -98,10 +98,10 @@ FANFOLD_WORK void describe_inputs(Call& call) {
       call.header.bad_value = bits_of(scale);
     }
   }
-  if (call.plans) return;
   if (call.forward_number != nullptr) {
     call.header.shared[kLineageField] |= *call.forward_number << kLineageArrayBits;
   }
+  if (call.plans) return;
   const PlanSummary& summary = *call.plan.summary;
   call.header.shared[kPlanField] = summary.call;
   // A capacity hides from the host that a rank has no rows, and so no values to send.

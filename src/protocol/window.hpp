@@ -56,8 +56,8 @@ enum Field : int {
   kNumFields,
 };
 
-/// The lineage field is zero in a forward call. In a backward call it has the forward call's number
-/// above this many bits, which hold the array's index plus one.
+/// The lineage field has `Lineage::forward` above this many bits. Those are zero in a forward call,
+/// and else the array's index plus one.
 inline constexpr int kLineageArrayBits = 8;
 
 /// How a rank would move a call. Unless all say the same, the call goes through the ring.

@@ -30,11 +30,12 @@ std::string describe_format(std::uint64_t field) {
 }
 
 std::string describe_lineage(std::uint64_t field) {
-  if (field == 0) return "a forward call";
-  const std::uint64_t call = field >> protocol::kLineageArrayBits;
-  const std::uint64_t array = (field & ((1U << protocol::kLineageArrayBits) - 1)) - 1;
-  return concat("the gradient of array ", array, " of ",
-                call == 0 ? "the dispatch that made the plan" : concat("call ", call));
+  const std::uint64_t number = field >> protocol::kLineageArrayBits;
+  const std::uint64_t array = field & ((1U << protocol::kLineageArrayBits) - 1);
+  if (array == 0)
+    return number == 0 ? "a forward call" : concat("the forward call of layer ", number);
+  return concat("the gradient of array ", array - 1, " of ",
+                number == 0 ? "the dispatch that made the plan" : concat("call ", number));
 }
 
 std::string describe_operation(std::uint64_t field) {
@@ -87,8 +88,10 @@ std::string describe_mismatch(const Fault& fault) {
         return print == 0 ? "none" : concat("table ", std::hex, print);
       });
     case protocol::kLineageField:
-      return differ("the backward pass, in which the same tensors must need gradients on all ranks",
-                    describe_lineage);
+      return differ(
+          "the layer or the backward pass (all must run the same layers, and need gradients for "
+          "the same tensors)",
+          describe_lineage);
     case protocol::kRowRoutingField:
       return differ(
           "the routing's kind or top-k, which sizes the layout by token before a call with a "

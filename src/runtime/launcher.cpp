@@ -147,6 +147,7 @@ Launch& Launcher::add(Launches& launches, Operation operation, const Plan& plan,
   call.num_experts = static_cast<std::int32_t>(routing.num_experts);
   if (options.layout == Layout::kByToken) call.rows_per_expert = nullptr;
   call.global_scale = exchange.quantise.global_scale;
+  call.forward_number = exchange.lineage.forward;
 
   protocol::Header& header = call.header;
   header.num_tokens = call.plan.num_tokens;
@@ -205,7 +206,6 @@ void Launcher::describe_rows(Call& call, const Plan& plan, const Exchange& excha
   call.invariant = exchange.invariant;
   call.zeroes_unused = exchange.zero_unused && PlanAccess::shape(plan).options.capacity;
   call.number_out = exchange.lineage.number;
-  call.forward_number = exchange.lineage.forward;
   call.choice_values = exchange.folds() ? exchange.weights : exchange.values.from;
   call.row_values = exchange.folds() ? exchange.values.from : nullptr;
   (exchange.operation == Operation::kFanOut ? call.delivered_values : call.returned_values) =
