@@ -44,12 +44,14 @@ add_library(fanfold ${kind}
   src/cpu/sums.cpp
   src/cpu/worker.cpp
   src/net/conference.cpp
+  src/net/interfaces.cpp
   src/net/link.cpp
   src/net/manifest.cpp
   src/net/network.cpp
   src/net/pipeline.cpp
-  src/protocol/bootstrap.cpp
+  src/net/sockets.cpp
   src/runtime/checks.cpp
+  src/runtime/domains.cpp
   src/runtime/dtype.cpp
   src/runtime/faults.cpp
   src/runtime/group.cpp
@@ -57,7 +59,8 @@ add_library(fanfold ${kind}
   src/runtime/placement.cpp
   src/runtime/plan.cpp
   src/runtime/platform.cpp
-  src/runtime/rank.cpp)
+  src/runtime/rank.cpp
+  src/runtime/set_up.cpp)
 add_library(fanfold::fanfold ALIAS fanfold)
 target_include_directories(fanfold PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 set_target_properties(fanfold PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
@@ -72,8 +75,9 @@ if(FANFOLD_CUDA)
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
     set(CMAKE_CUDA_ARCHITECTURES 80-real 89-real 90-real 100-real 120)
   endif()
+  include(cmake/toolkit.cmake)
   enable_language(CUDA)
-  find_package(CUDAToolkit REQUIRED)
+  target_include_directories(fanfold SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
   target_sources(fanfold PRIVATE
     src/cuda/backend.cpp
     src/cuda/direct_kernels.cu
@@ -86,7 +90,7 @@ if(FANFOLD_CUDA)
     src/cuda/task_kernels.cu
     src/cuda/yardstick.cu
     src/net/communicator.cpp
-    src/net/nccl_links.cpp)
+    src/net/nccl_link.cpp)
   set_target_properties(fanfold PROPERTIES
     CUDA_STANDARD 20 CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
   target_compile_options(fanfold PRIVATE

@@ -121,6 +121,8 @@ def compare(shape: Shape, sms: int, repeats: int) -> None:
 
 
 if __name__ == "__main__":
+    # Inductor sets itself up on first use, which a capture cannot hold.
+    torch.compile(lambda x: (x @ x).relu())(torch.ones(8, 8, device="cuda"))
     with torch._dynamo.config.patch(recompile_limit=64):
         compare(SMALL, sms=16, repeats=20)
         compare(LARGE, sms=2, repeats=4)

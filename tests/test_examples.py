@@ -76,5 +76,14 @@ def test_the_manual_under_torchrun(page, tmp_path):
     assert all("done" in output for output in torchrun_on_nodes(2, 1, script))
 
 
+@pytest.mark.parametrize(
+    "page", sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")]), ids=lambda page: page.name
+)
+def test_the_manual_chooses_a_gpu_for_each_process(page):
+    text = page.read_text()
+    if "init_process_group()" in text or "fanfold.Group()" in text:
+        assert "torch.cuda.set_device(" in text
+
+
 def test_the_manual_has_the_network_models_table():
     assert python(ROOT / "benchmarks/network_model.py") in (ROOT / "docs/multi-node.md").read_text()

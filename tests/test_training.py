@@ -24,9 +24,17 @@ from models import small_model  # noqa: E402
 BATCH = torch.randint(1, 64, (12, 6), generator=torch.Generator().manual_seed(0))
 
 
+def whole(tensor):
+    if not tensor.is_cuda:
+        return tensor.full_tensor()
+    # These processes share a GPU over gloo, which lacks the collective that full_tensor uses.
+    parts = [None] * dist.get_world_size()
+    dist.all_gather_object(parts, tensor.to_local().cpu())
+    return torch.cat(parts)
+
+
 def whole_state(model):
-    state = model.state_dict()
-    return {k: v.full_tensor() if isinstance(v, DTensor) else v for k, v in state.items()}
+    return {k: whole(v) if isinstance(v, DTensor) else v for k, v in model.state_dict().items()}
 
 
 def step(model, ids, optimizer=None, clips=False):

@@ -23,7 +23,7 @@ import fanfold
 TIMEOUT = float(os.environ.get("FANFOLD_TEST_TIMEOUT", 20))
 #: Keeps a stream busy for longer than the host needs to queue a test's calls.
 BUSY_CYCLES = 50_000_000
-_RANK_ENVIRONMENT = {
+RANK_ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "NCCL_NET": "Socket",
@@ -90,7 +90,7 @@ class Threads(World):
 
 def _serve(rank, ranks, store, connection):
     # NCCL takes several ranks on one GPU if each claims to be on a host of its own.
-    os.environ.update(_RANK_ENVIRONMENT, NCCL_HOSTID=f"rank-{rank}")
+    os.environ.update(RANK_ENVIRONMENT, NCCL_HOSTID=f"rank-{rank}")
     torch.set_num_threads(1)
     if torch.cuda.is_available():
         torch.cuda.set_device(rank % torch.cuda.device_count())
@@ -186,7 +186,7 @@ def python(*arguments, **options):
 def torchrun(processes, *arguments):
     on_loopback = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
     launcher = "-m", "torch.distributed.run", f"--nproc-per-node={processes}", *on_loopback
-    return python(*launcher, *arguments, env=os.environ | _RANK_ENVIRONMENT)
+    return python(*launcher, *arguments, env=os.environ | RANK_ENVIRONMENT)
 
 
 def torchrun_on_nodes(nodes, processes, *arguments, **variables):
@@ -199,7 +199,7 @@ def torchrun_on_nodes(nodes, processes, *arguments, **variables):
         place = "--master-addr=127.0.0.1", f"--master-port={port}"
         launcher = "-m", "torch.distributed.run", *sizes, *place
         host = {"NCCL_HOSTID": f"node-{node}"} if processes == 1 else {}
-        return python(*launcher, *arguments, env=os.environ | _RANK_ENVIRONMENT | host | variables)
+        return python(*launcher, *arguments, env=os.environ | RANK_ENVIRONMENT | host | variables)
 
     with concurrent.futures.ThreadPoolExecutor(nodes) as pool:
         return list(pool.map(launch, range(nodes)))

@@ -41,10 +41,12 @@ typedef struct fanfold_group_options {
   int sms;
   double timeout_seconds;
   int64_t window_bytes;
-  /// Several domains need GPUs.
   int domain_size;
-  /// An ncclComm_t of the same ranks, for several domains.
+  /// Not used: a group starts NCCL by itself.
   void* nccl;
+  /// sizeof(fanfold_group_options), which later versions read to tell which fields follow. Zero
+  /// means that none does.
+  size_t size;
 } fanfold_group_options;
 
 /// Collective. `all_gather` is used only during this call.

@@ -3,9 +3,11 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "fanfold/bootstrap.hpp"
@@ -49,11 +51,12 @@ struct GroupOptions {
   /// So many consecutive ranks share memory, and the network joins such domains. By default, what
   /// `find_domain_size` gives.
   std::optional<int> domain_size = std::nullopt;
-  /// For several domains of GPUs: an ncclComm_t of the same ranks, from which the group splits
-  /// communicators of its own while it is made. Without one it starts NCCL by itself.
+  /// Not used: a group starts NCCL by itself, since splitting a communicator can have no deadline.
   ncclComm* nccl = nullptr;
-  /// For several domains on the CPU.
+  /// For several domains on the CPU. By default, TCP.
   std::shared_ptr<Transport> transport = nullptr;
+  /// Told, on rank 0, of a set-up that works but is slower than it could be. By default, stderr is.
+  std::function<void(const std::string&)> warn = nullptr;
   /// For fanfold's own tests and benchmarks.
   const Overrides* overrides = nullptr;
 };

@@ -1,4 +1,4 @@
-// What carries host memory between domains. Groups on GPUs use NCCL, and need none of this.
+// What carries host memory between domains. A group on the CPU may bring its own.
 #pragma once
 
 #include <cstdint>

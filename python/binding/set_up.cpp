@@ -2,6 +2,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
@@ -23,6 +24,7 @@ Bootstrap to_bootstrap(int rank, int num_ranks, nb::callable all_gather) {
   return {rank, num_ranks,
           [all_gather = std::move(all_gather)](std::span<const std::byte> mine,
                                                std::span<std::byte> all) {
+            const nb::gil_scoped_acquire gil;
             const auto gathered =
                 nb::cast<nb::bytes>(all_gather(nb::bytes(mine.data(), mine.size())));
             if (gathered.size() != all.size())
@@ -118,17 +120,23 @@ void bind_set_up(nb::module_& module) {
         new (self) Bootstrap(to_bootstrap(rank, num_ranks, std::move(all_gather)));
       });
   module.def("can_share", can_share);
-  module.def("find_domain_size", find_domain_size);
+  nb::class_<Domains>(module, "Domains")
+      .def_ro("size", &Domains::size)
+      .def_ro("reason", &Domains::reason)
+      .def_ro("warning", &Domains::warning);
+  // `fanfold info` runs it on a thread for each GPU.
+  module.def("find_domains", find_domains, nb::call_guard<nb::gil_scoped_release>());
   module.def(
       "connect",
       [](const Bootstrap& bootstrap, GroupOptions options, const nb::object& transport,
-         nb::object device, nb::object owned) {
+         nb::object device, nb::object owned, nb::list warnings) {
         release_waiting();
+        options.warn = [&](const std::string& text) { warnings.append(text); };
         if (!transport.is_none()) options.transport = std::make_shared<PythonTransport>(transport);
         return std::make_unique<Member>(Group(bootstrap, options), std::move(device),
                                         std::move(owned), options.mask != nullptr);
       },
-      nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
+      nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
   module.def("local", [](int num_ranks, const GroupOptions& options, const nb::object& device,
                          const nb::object& owned) {
     release_waiting();

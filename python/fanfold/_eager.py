@@ -134,5 +134,5 @@ class _Combine(torch.autograd.Function):
 
 
 # Function.apply spends 3 µs on torch.func's wrappers before it calls these. No input can be one.
-_attach_dispatch = super(torch.autograd.Function, _Dispatch).apply  # type: ignore[misc]
-_attach_combine = super(torch.autograd.Function, _Combine).apply  # type: ignore[misc]
+_attach_dispatch = super(torch.autograd.Function, _Dispatch).apply
+_attach_combine = super(torch.autograd.Function, _Combine).apply

@@ -1,5 +1,6 @@
 """Making the core's groups, in one process or across several."""
 
+import warnings
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -93,14 +94,20 @@ def connect(peers: Peers, given: Settings) -> tuple[_core.Group, State]:
         name: getattr(settings, name) for name in ("window_bytes", "on_timeout", "domain_size")
     }
     peers.agree({"the kind of device": device.type, **shared})
-    if settings.domain_size is None:
-        found = _core.find_domain_size(peers.bootstrap(), device.index)
-        settings = settings._replace(domain_size=found)
+    notes: list[str] = []
+    # On the CPU, the size decides whether there is a transport to bring.
+    if settings.domain_size is None and device.type == "cpu":
+        found = _core.find_domains(peers.bootstrap(), None)
+        settings = settings._replace(domain_size=found.size)
+        notes += [found.warning] if found.warning and peers.rank == 0 else []
     state = peers.attempt(lambda: _state(peers.num_ranks, 1, device, settings))
     options = _options(device, settings, state)
     needs_gloo = device.type == "cpu" and settings.domain_size < peers.num_ranks
     transport = GlooTransport(peers, settings.timeout) if needs_gloo else None
-    return _core.connect(peers.bootstrap(), options, transport, device, state), state.of(0)
+    core = _core.connect(peers.bootstrap(), options, transport, device, state, notes)
+    for note in notes:
+        warnings.warn(note, RuntimeWarning, stacklevel=3)
+    return core, state.of(0)
 
 
 def local(ranks: Any, device: torch.device, given: Settings) -> list[tuple[_core.Group, State]]:

@@ -100,7 +100,7 @@ def move_experts(
         if before != after:
             resized = tensor.new_zeros((after, *tensor.shape[1:]))
             resized[:before] = tensor[:after]
-            tensor.set_(resized)
+            tensor.set_(resized)  # type: ignore[call-overload]
         local_part(tensor)[written] = rows
         local_part(tensor)[empty] = 0
 

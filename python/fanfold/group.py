@@ -50,7 +50,7 @@ def find_domain_size(
     """How many consecutive ranks can share memory: a group's default `domain_size`. Collective."""
     peers = Peers(process_group, choose_device(device), timeout)
     peers.begin("find_domain_size")
-    return _core.find_domain_size(peers.bootstrap(), peers.device.index)
+    return _core.find_domains(peers.bootstrap(), peers.device.index).size
 
 
 class Group:

@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <functional>
 #include <string>
 
 #include "c/handles.hpp"
@@ -57,6 +59,11 @@ auto translated(fanfold_group* group, void* stream, Translate translate) {
 }
 
 GroupOptions options_of(const fanfold_group_options& from) {
+  require(from.size == 0 || from.size >= sizeof(from), "the options' size is ", from.size,
+          "; it must be sizeof(fanfold_group_options)");
+  const std::span bytes(reinterpret_cast<const char*>(&from), std::max(from.size, sizeof(from)));
+  require(std::ranges::all_of(bytes.subspan(sizeof(from)), std::logical_not()),
+          "the options set a field of a newer fanfold than this one");
   GroupOptions options;
   if (from.device != FANFOLD_CPU) options.gpu = from.device;
   if (from.sms != 0) options.sms = from.sms;
@@ -64,7 +71,6 @@ GroupOptions options_of(const fanfold_group_options& from) {
     options.timeout = std::chrono::duration<double>(from.timeout_seconds);
   if (from.window_bytes != 0) options.window_bytes = from.window_bytes;
   if (from.domain_size != 0) options.domain_size = from.domain_size;
-  options.nccl = static_cast<ncclComm*>(from.nccl);
   return options;
 }
 

@@ -3,6 +3,9 @@
 
 #include <unistd.h>
 
+#include <array>
+#include <chrono>
+#include <cstdint>
 #include <utility>
 #include <vector>
 
@@ -34,9 +37,16 @@ class File {
 /// Throws an Error with errno's message unless the system call `succeeded`.
 void check_system(bool succeeded, const char* action);
 
+/// Anyone may write to a socket, so a sender shows the one that it was told in an all-gather.
+using Secret = std::array<std::uint64_t, 2>;
+
+Secret make_secret();
+
 /// Collective over the whole group. Gives each other rank's file, by its place in the domain. In
-/// each domain all ranks have a file or none has.
-std::vector<File> pass_around(const Bootstrap& bootstrap, const Topology& topology,
-                              const File& mine);
+/// each domain all ranks have a file or none has. All have just left an all-gather, so one that
+/// outlasts `patience` has died.
+std::vector<File> pass_around(
+    const Bootstrap& bootstrap, const Topology& topology, const File& mine,
+    std::chrono::steady_clock::duration patience = std::chrono::seconds(30));
 
 }  // namespace fanfold::cpu

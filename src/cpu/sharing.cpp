@@ -4,9 +4,9 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <fstream>
 
 #include "cpu/descriptors.hpp"
+#include "cpu/forks.hpp"
 
 namespace fanfold::cpu {
 namespace {
@@ -17,21 +17,15 @@ std::shared_ptr<void> map(const File& file) {
   void* data =
       mmap(nullptr, found.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, file.descriptor(), 0);
   check_system(data != MAP_FAILED, "map shared memory");
-  return {data, [size = found.st_size](void* mapped) { munmap(mapped, size); }};
+  std::shared_ptr<void> view(data, [size = found.st_size, owner = Process()](void* mapped) {
+    if (owner.is_current()) munmap(mapped, size);
+  });
+  // A data loader's workers would keep the memory after the group has gone.
+  check_system(madvise(data, found.st_size, MADV_DONTFORK) == 0, "map shared memory");
+  return view;
 }
 
 }  // namespace
-
-Host this_host() {
-  Host host{};
-  struct stat found{};
-  std::ifstream boot_id("/proc/sys/kernel/random/boot_id");
-  check_system(boot_id.is_open() && stat("/proc/self/ns/net", &found) == 0,
-               "tell from /proc which host this is, so set domain_size");
-  boot_id.read(host.boot_id.data(), host.boot_id.size());
-  host.network_namespace = found.st_ino;
-  return host;
-}
 
 std::vector<std::shared_ptr<void>> share_memory(const Bootstrap& bootstrap,
                                                 const Topology& topology, std::int64_t num_bytes) {

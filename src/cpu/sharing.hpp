@@ -1,7 +1,6 @@
 // Host memory that the processes of one domain share.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <memory>
 #include <vector>
@@ -10,16 +9,6 @@
 #include "protocol/topology.hpp"
 
 namespace fanfold::cpu {
-
-/// Processes that have the same one can hand each other files.
-struct Host {
-  std::array<char, 40> boot_id;
-  std::uint64_t network_namespace;
-
-  bool operator==(const Host&) const = default;
-};
-
-Host this_host();
 
 /// Collective over the whole group. Gives this process's view of each rank's memory in its domain.
 std::vector<std::shared_ptr<void>> share_memory(const Bootstrap& bootstrap,

@@ -131,8 +131,7 @@ class Backend final : public protocol::Backend {
 
   /// If that fails CUDA is gone, and its kernels too.
   void drain() noexcept override {
-    const RelaxedCapture relaxed;
-    ignoring_errors([this] { wait_for_launches(); });
+    clean_up(site_->device().index(), [this] { wait_for_launches(); });
   }
 
   void enter_threads() override {

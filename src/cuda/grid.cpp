@@ -49,6 +49,7 @@ Device::Device(int index) : index_(index) {
   for (const void* kernel : all_kernels()) {
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, kernel), "load fanfold's kernels on this GPU");
+    has_hopper_code_ &= attributes.ptxVersion >= 90;
     const int available = limit - static_cast<int>(attributes.sharedSizeBytes);
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, available),
           "reserve shared memory");
@@ -76,7 +77,7 @@ BlockShape Device::fit_counters(const void* kernel, protocol::Call& call) const 
   call.team_size = std::min(
       {call.team_size, kMaxPlanningWarps, shared_bytes_ / word_bytes / call.plan.num_keys});
   return {kernel, call.team_size, call.plan.scratch_words(call.team_size) * word_bytes,
-          is_hopper_or_later()};
+          has_hopper_code_};
 }
 
 BlockShape Device::fit_movers(const void* kernel, protocol::Call& call) const {
@@ -84,11 +85,11 @@ BlockShape Device::fit_movers(const void* kernel, protocol::Call& call) const {
   call.team_size = std::min({call.team_size, call.tries_direct ? kMaxDirectWarps : kMaxWarps,
                              shared_bytes_ / kLeastStageBytes});
   // Shared memory comes out of the first cache, which the vector mover needs for its loads.
-  const bool stages = is_hopper_or_later() && call.bulk_copies && call.num_payloads > 0 &&
+  const bool stages = has_hopper_code_ && call.bulk_copies && call.num_payloads > 0 &&
                       call.payloads[0].num_bytes % 16 == 0;
   call.stage_bytes =
       stages ? shared_bytes_ / call.team_size / kStageGrain * kStageGrain : kLeastStageBytes;
-  return {kernel, call.team_size, call.team_size * call.stage_bytes, is_hopper_or_later()};
+  return {kernel, call.team_size, call.team_size * call.stage_bytes, has_hopper_code_};
 }
 
 void launch_grid(const BlockShape& shape, int num_blocks, int num_ranks,

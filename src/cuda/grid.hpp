@@ -33,11 +33,13 @@ class Device {
  private:
   [[nodiscard]] BlockShape fit_counters(const void* kernel, protocol::Call& call) const;
   [[nodiscard]] BlockShape fit_movers(const void* kernel, protocol::Call& call) const;
-  [[nodiscard]] bool is_hopper_or_later() const { return hardware_.compute_capability >= 90; }
 
   int index_;
   protocol::Hardware hardware_{};
   int shared_bytes_ = 0;
+  /// Whether the kernels have bulk copies and wait for earlier kernels. Built for sm_80, they do
+  /// neither on any GPU.
+  bool has_hopper_code_ = true;
 };
 
 void launch_grid(const BlockShape& shape, int num_blocks, int num_ranks,

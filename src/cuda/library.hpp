@@ -29,6 +29,8 @@ class Library {
       : need_(need), handle_(found(dlopen(name, RTLD_NOW))) {}
 
   Symbol operator[](const char* function) const { return {found(dlsym(handle_, function))}; }
+  /// Null if this version of the library lacks it.
+  [[nodiscard]] Symbol if_any(const char* function) const { return {dlsym(handle_, function)}; }
 
  private:
   void* found(void* address) const {

@@ -43,10 +43,11 @@ __device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+/// To .shared::cluster, it would be a call into the driver on sm_120.
 __device__ __forceinline__ void bulk_load(std::byte* shared, const std::byte* global, int num_bytes,
                                           std::uint64_t* barrier) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
       "l"(global), "r"(num_bytes), "r"(shared_address(barrier)), "l"(passing_policy())
       : "memory");
@@ -59,6 +60,11 @@ __device__ __forceinline__ void bulk_store(std::byte* global, const std::byte* s
           global),
       "r"(shared_address(shared)), "r"(num_bytes), "l"(policy)
       : "memory");
+}
+
+/// cuda::ptx has it only from CUDA 12.9.
+__device__ __forceinline__ void fence_release_system() {
+  asm volatile("fence.release.sys;" ::: "memory");
 }
 
 __device__ __forceinline__ void prefetch_line(const std::byte* global) {

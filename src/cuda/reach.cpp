@@ -29,7 +29,8 @@ struct Nvml {
   Function<int()> init = library["nvmlInit_v2"];
   Function<int(const char*, void**)> find = library["nvmlDeviceGetHandleByPciBusId_v2"];
   Function<int(void*, void*, Capability, int*)> peer_status = library["nvmlDeviceGetP2PStatus"];
-  Function<int(void*, FabricInfo*)> fabric_info = library["nvmlDeviceGetGpuFabricInfoV"];
+  /// Since driver 550.
+  Function<int(void*, FabricInfo*)> fabric_info = library.if_any("nvmlDeviceGetGpuFabricInfoV");
   bool is_ready = init() == kOk;
 
   /// Null if the GPU is not this process's to see.
@@ -46,14 +47,16 @@ const Nvml& nvml() {
 
 }  // namespace
 
-Identity identity_of(int device) {
+Identity identity_of(int device, bool with_fabric) {
+  const DeviceGuard guard(device);
   Identity identity{};
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, device), "query the GPU");
   std::ranges::copy(properties.uuid.bytes, identity.uuid.begin());
   check(cudaDeviceGetPCIBusId(identity.bus_id.data(), identity.bus_id.size(), device),
         "query the GPU");
-  if (!exports_to_fabric(device)) return identity;
+  check(cudaGetDeviceCount(&identity.num_visible), "count the GPUs");
+  if (!with_fabric || !exports_to_fabric(device) || nvml().fabric_info == nullptr) return identity;
   Nvml::FabricInfo fabric;
   void* handle = nvml().handle_of(identity);
   if (handle != nullptr && nvml().fabric_info(handle, &fabric) == Nvml::kOk &&

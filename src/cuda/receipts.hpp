@@ -1,6 +1,6 @@
 // A NCCL kernel that is aborted may signal bytes that it has not written, and its peer would take
-// them for the message. So a sender follows each batch with a receipt: the batch's number, which it
-// writes only if its link outlasted the batch.
+// them for the message. So a sender follows a call's last batch with a receipt: a count, which it
+// writes only if its link has outlasted the call.
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -9,6 +9,7 @@
 #include <string>
 #include <thread>
 
+#include "cuda/driver.hpp"
 #include "fanfold/errors.hpp"
 
 namespace fanfold::gpu {
@@ -42,52 +43,96 @@ class RelaxedCapture {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
+inline int current_device() {
+  int device = 0;
+  check(cudaGetDevice(&device), "find a GPU");
+  return device;
+}
+
+/// Comes before any other CUDA call of a thread, which would make a context on its default GPU.
 class DeviceGuard {
  public:
-  explicit DeviceGuard(int device) : device_(device) {
-    check(cudaGetDevice(&previous_), "find a GPU");
-    if (previous_ != device) check(cudaSetDevice(device), "select the GPU");
+  explicit DeviceGuard(int device) : device_(device), previous_(current_device()) {
+    if (previous_ == device) return;
+    driver_ = &driver();
+    check(cudaSetDevice(device), "select the GPU");
   }
   DeviceGuard(const DeviceGuard&) = delete;
   DeviceGuard& operator=(const DeviceGuard&) = delete;
   ~DeviceGuard() {
-    if (previous_ != device_) cudaSetDevice(previous_);
+    if (previous_ == device_) return;
+    // Selecting a GPU that the process has not used would make a context there.
+    unsigned flags = 0;
+    int is_active = 0;
+    driver_->context_state(previous_, &flags, &is_active);
+    is_active != 0 ? void(cudaSetDevice(previous_)) : void(driver_->set_context(nullptr));
   }
 
  private:
   int device_;
-  int previous_ = 0;
+  int previous_;
+  const Driver* driver_ = nullptr;
 };
+
+/// Frees or waits on any thread, during any capture, and after CUDA has failed.
+template <class Action>
+void clean_up(int device, Action action) noexcept {
+  ignoring_errors([&] {
+    const DeviceGuard guard(device);
+    const RelaxedCapture relaxed;
+    action();
+  });
+}
+
+/// Owns something that was made on the current GPU.
+template <class T>
+std::shared_ptr<T> owning(T* handle, cudaError_t (*free)(T*)) {
+  return {handle,
+          [free, device = current_device()](T* owned) { clean_up(device, [&] { free(owned); }); }};
+}
+
+using Time = std::chrono::steady_clock::time_point;
+
+/// Whether `is_done()` by `until`. A blocking wait could not be interrupted. It naps between polls
+/// once the whole wait, which began at `start`, has grown long.
+template <class Test>
+bool poll(Time start, Time until, Test is_done) {
+  constexpr std::chrono::milliseconds kSpin{2};
+  constexpr std::chrono::microseconds kNap{50};
+  while (!is_done()) {
+    const Time now = std::chrono::steady_clock::now();
+    if (now > until) return false;
+    now - start < kSpin ? std::this_thread::yield() : std::this_thread::sleep_for(kNap);
+  }
+  return true;
+}
 
 class Event {
  public:
-  Event() { check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "create an event"); }
-  Event(const Event&) = delete;
-  Event& operator=(const Event&) = delete;
-  ~Event() { cudaEventDestroy(event_); }
-
-  void record(cudaStream_t stream) { check(cudaEventRecord(event_, stream), "record an event"); }
-  void hold_back(cudaStream_t stream) const {
-    check(cudaStreamWaitEvent(stream, event_), "order two streams");
+  Event() {
+    cudaEvent_t event = nullptr;
+    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+    event_ = owning(event, cudaEventDestroy);
   }
 
-  /// Whether it happens by `until`. It polls, because a blocking wait could not be interrupted, and
-  /// naps between polls once the whole wait, which began at `start`, has grown long.
-  using Time = std::chrono::steady_clock::time_point;
+  void record(cudaStream_t stream) {
+    check(cudaEventRecord(event_.get(), stream), "record an event");
+  }
+  void hold_back(cudaStream_t stream) const {
+    check(cudaStreamWaitEvent(stream, event_.get()), "order two streams");
+  }
+
+  /// Whether it happens in time, as for `poll`.
   [[nodiscard]] bool wait(Time start, Time until) const {
-    constexpr std::chrono::milliseconds kSpin{2};
-    constexpr std::chrono::microseconds kNap{50};
-    while (true) {
-      const cudaError_t result = cudaEventQuery(event_);
-      if (result != cudaErrorNotReady) return check(result, "finish a call"), true;
-      const Time now = std::chrono::steady_clock::now();
-      if (now > until) return false;
-      now - start < kSpin ? std::this_thread::yield() : std::this_thread::sleep_for(kNap);
-    }
+    return poll(start, until, [&] {
+      const cudaError_t result = cudaEventQuery(event_.get());
+      if (result != cudaErrorNotReady) check(result, "finish a call");
+      return result == cudaSuccess;
+    });
   }
 
  private:
-  cudaEvent_t event_ = nullptr;
+  std::shared_ptr<CUevent_st> event_;
 };
 
 /// CUDA clamps a priority to the most urgent that the GPU has.
@@ -96,16 +141,13 @@ inline constexpr int kUrgent = -100;
 inline std::shared_ptr<CUstream_st> make_stream(int priority = 0) {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, priority), "create a stream");
-  return {stream, cudaStreamDestroy};
+  return owning(stream, cudaStreamDestroy);
 }
 
 inline std::shared_ptr<void> allocate_device_memory(std::int64_t num_bytes) {
   void* data = nullptr;
   check(cudaMalloc(&data, num_bytes), "allocate GPU memory");
-  return {data, [](void* memory) {
-            const RelaxedCapture relaxed;
-            cudaFree(memory);
-          }};
+  return owning(data, cudaFree);
 }
 
 /// Host memory that kernels reach at the same address.
@@ -113,10 +155,7 @@ inline std::shared_ptr<void> allocate_mapped_memory(std::int64_t num_bytes) {
   void* data = nullptr;
   check(cudaHostAlloc(&data, num_bytes, cudaHostAllocMapped | cudaHostAllocPortable),
         "allocate pinned memory");
-  return {data, [](void* memory) {
-            const RelaxedCapture relaxed;
-            cudaFreeHost(memory);
-          }};
+  return owning(data, cudaFreeHost);
 }
 
 /// Zero unless the stream is being captured.

@@ -1,39 +1,16 @@
 #include "cuda/sharing.hpp"
 
-#include <cuda.h>
-
 #include <algorithm>
 #include <bit>
 #include <optional>
 
 #include "cpu/descriptors.hpp"
-#include "cuda/library.hpp"
 #include "cuda/runtime.hpp"
 #include "protocol/portable.hpp"
+#include "runtime/set_up.hpp"
 
 namespace fanfold::gpu {
 namespace {
-
-struct Driver {
-  Library library{"libcuda.so.1", "sharing GPU memory needs the CUDA driver"};
-  decltype(&cuGetErrorString) error_string = library["cuGetErrorString"];
-  decltype(&cuMemGetAllocationGranularity) granularity = library["cuMemGetAllocationGranularity"];
-  decltype(&cuMemCreate) create = library["cuMemCreate"];
-  decltype(&cuMemRelease) release = library["cuMemRelease"];
-  decltype(&cuMemExportToShareableHandle) export_handle = library["cuMemExportToShareableHandle"];
-  decltype(&cuMemImportFromShareableHandle) import_handle =
-      library["cuMemImportFromShareableHandle"];
-  decltype(&cuMemAddressReserve) reserve = library["cuMemAddressReserve"];
-  decltype(&cuMemAddressFree) free_addresses = library["cuMemAddressFree"];
-  decltype(&cuMemMap) map = library["cuMemMap"];
-  decltype(&cuMemUnmap) unmap = library["cuMemUnmap"];
-  decltype(&cuMemSetAccess) set_access = library["cuMemSetAccess"];
-};
-
-const Driver& driver() {
-  static const Driver loaded;
-  return loaded;
-}
 
 void check(CUresult result, const char* action) {
   if (result == CUDA_SUCCESS) return;
@@ -79,12 +56,11 @@ class Allocation {
     check(driver().reserve(&address, num_bytes_, 0, 0, 0), "reserve GPU addresses");
     std::shared_ptr<void> view(std::bit_cast<void*>(address), [=, size = num_bytes_](void*) {
       // Unlike cudaFree, unmapping does not wait for the kernels that use the memory.
-      ignoring_errors([&] {
-        const DeviceGuard guard(device);
+      clean_up(device, [&] {
         cudaDeviceSynchronize();
+        driver().unmap(address, size);
+        driver().free_addresses(address, size);
       });
-      driver().unmap(address, size);
-      driver().free_addresses(address, size);
     });
     check(driver().map(address, num_bytes_, 0, handle_, 0), "map GPU memory");
     const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, device},
@@ -100,33 +76,16 @@ class Allocation {
   CUmemGenericAllocationHandle handle_ = 0;
 };
 
+using Views = std::vector<std::shared_ptr<void>>;
+
 struct Offer {
   CUmemFabricHandle fabric;
   std::size_t num_bytes;
 };
 
-}  // namespace
-
-bool exports_to_fabric(int device) {
-  const DeviceGuard guard(device);
-  gpu::check(cudaSetDevice(device), "start the GPU");
-  return ignoring_errors([&] {
-    std::ignore = Allocation(device, CU_MEM_HANDLE_TYPE_FABRIC, 1).exported<CUmemFabricHandle>();
-  });
-}
-
-std::vector<std::shared_ptr<void>> share_memory(const Bootstrap& bootstrap,
-                                                const Topology& topology, int device,
-                                                std::int64_t num_bytes) {
-  const DeviceGuard guard(device);
-  const auto in_domain = [&](const auto& all) {
-    return std::span(all).subspan(topology.first_in_domain(), topology.domain_size);
-  };
-  const std::vector<char> can = bootstrap.gather(static_cast<char>(exports_to_fabric(device)));
-  const bool by_fabric = std::ranges::count(in_domain(can), 0) == 0;
-  const auto type =
-      by_fabric ? CU_MEM_HANDLE_TYPE_FABRIC : CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-
+Views share_as(CUmemAllocationHandleType type, const Bootstrap& bootstrap, const Topology& topology,
+               int device, std::int64_t num_bytes) {
+  const bool by_fabric = type == CU_MEM_HANDLE_TYPE_FABRIC;
   std::optional<Allocation> mine;
   cpu::File file;
   Offer offer{};
@@ -138,7 +97,7 @@ std::vector<std::shared_ptr<void>> share_memory(const Bootstrap& bootstrap,
   std::vector<Offer> offers = bootstrap.gather(offer);
   const std::vector<cpu::File> files = cpu::pass_around(bootstrap, topology, file);
 
-  std::vector<std::shared_ptr<void>> views;
+  Views views;
   // Also keeps each allocation until all peers have imported it.
   bootstrap.attempt([&] {
     for (int place = 0; place < topology.domain_size; ++place) {
@@ -151,6 +110,44 @@ std::vector<std::shared_ptr<void>> share_memory(const Bootstrap& bootstrap,
     }
   });
   return views;
+}
+
+}  // namespace
+
+bool exports_to_fabric(int device) {
+  const DeviceGuard guard(device);
+  gpu::check(cudaSetDevice(device), "start the GPU");
+  return ignoring_errors([&] {
+    std::ignore = Allocation(device, CU_MEM_HANDLE_TYPE_FABRIC, 1).exported<CUmemFabricHandle>();
+  });
+}
+
+SharedMemory share_memory(const Bootstrap& bootstrap, const Topology& topology, int device,
+                          std::int64_t num_bytes) {
+  const DeviceGuard guard(device);
+  const std::vector<char> exports = bootstrap.gather(static_cast<char>(exports_to_fabric(device)));
+  const auto in_domain =
+      std::span(exports).subspan(topology.first_in_domain(), topology.domain_size);
+  SharedMemory memory{};
+  const auto share = [&](const Bootstrap& over, bool by_fabric) {
+    memory.views =
+        share_as(by_fabric ? CU_MEM_HANDLE_TYPE_FABRIC : CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+                 over, topology, device, num_bytes);
+  };
+  if (std::ranges::count(exports, 1) == 0) return share(bootstrap, false), memory;
+
+  const std::string by_fabric = failure_of(bootstrap, [&](const Bootstrap& trying) {
+    share(trying, std::ranges::count(in_domain, 0) == 0);
+  });
+  if (by_fabric.empty()) return memory;
+  const std::string by_descriptor =
+      failure_of(bootstrap, [&](const Bootstrap& trying) { share(trying, false); });
+  if (!by_descriptor.empty()) {
+    throw Error("with fabric handles, " + by_fabric + "; with file descriptors, " + by_descriptor);
+  }
+  memory.warning =
+      "GPU memory is shared by file descriptors, as fabric handles failed: " + by_fabric;
+  return memory;
 }
 
 }  // namespace fanfold::gpu

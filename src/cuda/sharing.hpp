@@ -2,18 +2,15 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
-#include <vector>
 
-#include "fanfold/bootstrap.hpp"
+#include "fanfold/shared_memory.hpp"
 #include "protocol/topology.hpp"
 
 namespace fanfold::gpu {
 
-/// Collective over the whole group. Gives this process's view of each rank's memory in its domain.
-std::vector<std::shared_ptr<void>> share_memory(const Bootstrap& bootstrap,
-                                                const Topology& topology, int device,
-                                                std::int64_t num_bytes);
+/// Collective over the whole group. Fills in the views and the warning.
+SharedMemory share_memory(const Bootstrap& bootstrap, const Topology& topology, int device,
+                          std::int64_t num_bytes);
 
 /// Whether this process may export the GPU's memory to other hosts, which takes an IMEX channel.
 bool exports_to_fabric(int device);

@@ -9,6 +9,9 @@
 
 namespace fanfold::gpu::vector {
 
+/// Without bulk copies, these loads alone must cover the latency of a link.
+inline constexpr int kDepthFactor = kHasBulkCopies ? 1 : 2;
+
 /// Calls `action` with a value of the widest type that is no narrower than T and suits `bits`.
 template <class T, class Action>
 __device__ __forceinline__ void with_unit(std::uint32_t bits, Action action) {
@@ -83,10 +86,10 @@ __device__ __forceinline__ void prefetch_next_run(const Hand<Term>& hand, std::u
   });
 }
 
-template <class Unit, bool kPrefetches>
+template <class Unit>
 __device__ __forceinline__ void fan_out_units(const Hand<Term>& hand, std::uint32_t lanes,
-                                              int num_bytes) {
-  using Row = Span<Unit, sizeof(Unit) == 16 ? 4 : 8>;
+                                              int num_bytes, bool prefetches) {
+  using Row = Span<Unit, sizeof(Unit) == 16 ? 4 * kDepthFactor : 8>;
   if (num_bytes <= 8 * static_cast<int>(sizeof(Unit))) {
     // Most lanes would idle on a row this narrow, so each lane takes a row.
     for (int at = 0; at < num_bytes && (lanes >> lane_id() & 1) != 0; at += sizeof(Unit)) {
@@ -96,7 +99,7 @@ __device__ __forceinline__ void fan_out_units(const Hand<Term>& hand, std::uint3
     return;
   }
   for_each_run(lanes, hand.lasts, [&](std::uint32_t run, int first, int /*count*/) {
-    if constexpr (kPrefetches) prefetch_next_run(hand, lanes, run, num_bytes);
+    if (prefetches) prefetch_next_run(hand, lanes, run, num_bytes);
     const std::byte* from = from_lane(hand.term.from, first);
 #pragma unroll 1
     for (int at = 0; at < num_bytes; at += Row::kBytes) {
@@ -110,7 +113,7 @@ __device__ __forceinline__ void fan_out_units(const Hand<Term>& hand, std::uint3
 /// Sums `count` rows. All lanes call `term_of(j)` together and get the same term.
 template <class T, class Unit, class TermOf>
 __device__ __forceinline__ void sum_run(int count, TermOf term_of, std::byte* to, int num_bytes) {
-  constexpr int kDepth = sizeof(Unit) == 16 ? 2 : 4;
+  constexpr int kDepth = sizeof(Unit) == 16 ? 2 * kDepthFactor : 4;
   using Row = Span<Unit, kDepth>;
 #pragma unroll 1
   for (int at = 0; at < num_bytes; at += Row::kBytes) {
@@ -169,23 +172,24 @@ __device__ __forceinline__ float scale_units(const Hand<ScaledTerm>& hand, int n
 
 __device__ __noinline__ inline void fan_out(Hand<Term> hand, int num_bytes, std::uint32_t bits) {
   with_unit<std::byte>(
-      bits, [&]<class Unit>(Unit) { fan_out_units<Unit, false>(hand, hand.lanes, num_bytes); });
+      bits, [&]<class Unit>(Unit) { fan_out_units<Unit>(hand, hand.lanes, num_bytes, false); });
 }
 
-/// Sums the runs in `sums`, and copies the lone rows in `copies`.
+/// Sums the runs in `sums`, and copies the lone rows in `copies`. L2 does not keep a peer's
+/// rows, so prefetching them would only take them over the link twice.
 template <class T>
 __device__ __noinline__ void fold(Hand<Term> hand, std::uint32_t sums, std::uint32_t copies,
-                                  int num_bytes, std::uint32_t bits) {
+                                  int num_bytes, std::uint32_t bits, bool reads_own) {
   with_unit<T>(bits, [&]<class Unit>(Unit) {
     for_each_run(sums, hand.lasts, [&](std::uint32_t run, int first, int count) {
-      prefetch_next_run(hand, sums, run, num_bytes);
+      if (reads_own) prefetch_next_run(hand, sums, run, num_bytes);
       const auto term_of = [&](int j) {
         return Term{from_lane(hand.term.from, first + j), nullptr,
                     from_lane(hand.term.weight, first + j)};
       };
       sum_run<T, Unit>(count, term_of, from_lane(hand.term.to, first + count - 1), num_bytes);
     });
-    fan_out_units<Unit, true>(hand, copies, num_bytes);
+    fan_out_units<Unit>(hand, copies, num_bytes, reads_own);
   });
 }
 

@@ -32,7 +32,7 @@ class Warp {
     __syncwarp();
     // Before sm_90 there is no fence that only releases.
     if constexpr (kHasBulkCopies) {
-      ::cuda::ptx::fence(::cuda::ptx::sem_release, ::cuda::ptx::scope_sys);
+      fence_release_system();
     } else {
       ::cuda::ptx::fence(::cuda::ptx::sem_acq_rel, ::cuda::ptx::scope_sys);
     }

@@ -105,7 +105,8 @@ class Worker : public Warp {
           if (copies != 0) bulk_.fan_out(hand, copies, num_bytes, policy(flow));
         }
       } else {
-        vector::fold<T>(hand, lanes ^ copies, copies, num_bytes, bits);
+        vector::fold<T>(hand, lanes ^ copies, copies, num_bytes, bits,
+                        flow == protocol::Flow::kIntoWindow);
       }
     }
   }

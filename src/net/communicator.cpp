@@ -1,35 +1,29 @@
 #include "net/communicator.hpp"
 
+#include <nccl.h>
+
 #include <thread>
+#include <utility>
 
 #include "cuda/library.hpp"
 #include "cuda/runtime.hpp"
+#include "runtime/text.hpp"
 
 namespace fanfold::net {
 namespace {
 
-/// The part of nccl.h that is used, so that building does not need NCCL either.
 struct Nccl {
-  enum Result : int { kSuccess = 0, kSystemError = 2, kRemoteError = 6 };
-  struct UniqueId {
-    std::array<char, 128> bytes;
-  };
-  static constexpr int kUint8 = 1;
-
   gpu::Library library{"libnccl.so.2", "a group of several domains needs NCCL 2.18 or newer"};
-  gpu::Function<const char*(Result)> error_string = library["ncclGetErrorString"];
-  gpu::Function<Result(UniqueId*)> unique_id = library["ncclGetUniqueId"];
-  gpu::Function<Result(ncclComm**, int, UniqueId, int)> init_rank = library["ncclCommInitRank"];
-  gpu::Function<Result(ncclComm*, int, int, ncclComm**, void*)> split = library["ncclCommSplit"];
-  gpu::Function<Result(ncclComm*, int*)> count = library["ncclCommCount"];
-  gpu::Function<Result(ncclComm*, Result*)> async_error = library["ncclCommGetAsyncError"];
-  gpu::Function<Result(ncclComm*)> destroy = library["ncclCommDestroy"];
-  gpu::Function<Result(ncclComm*)> abort = library["ncclCommAbort"];
-  gpu::Function<Result()> group_start = library["ncclGroupStart"];
-  gpu::Function<Result()> group_end = library["ncclGroupEnd"];
-  using Transfer = gpu::Function<Result(void*, std::size_t, int, int, ncclComm*, Stream)>;
-  Transfer send = library["ncclSend"];
-  Transfer receive = library["ncclRecv"];
+  decltype(&ncclGetErrorString) error_string = library["ncclGetErrorString"];
+  decltype(&ncclGetUniqueId) unique_id = library["ncclGetUniqueId"];
+  decltype(&ncclCommInitRankConfig) init = library["ncclCommInitRankConfig"];
+  decltype(&ncclCommGetAsyncError) async_error = library["ncclCommGetAsyncError"];
+  decltype(&ncclCommDestroy) destroy = library["ncclCommDestroy"];
+  decltype(&ncclCommAbort) abort = library["ncclCommAbort"];
+  decltype(&ncclGroupStart) group_start = library["ncclGroupStart"];
+  decltype(&ncclGroupEnd) group_end = library["ncclGroupEnd"];
+  decltype(&ncclSend) send = library["ncclSend"];
+  decltype(&ncclRecv) receive = library["ncclRecv"];
 };
 
 const Nccl& nccl() {
@@ -37,31 +31,57 @@ const Nccl& nccl() {
   return loaded;
 }
 
-void check(Nccl::Result result, const char* action) {
-  if (result == Nccl::kSuccess) return;
-  throw Error(std::string("NCCL failed to ") + action + ": " + nccl().error_string(result));
+void check(ncclResult_t result, const char* action) {
+  if (result == ncclSuccess) return;
+  throw Error(concat("NCCL failed to ", action, ": ", nccl().error_string(result)));
+}
+
+ncclResult_t state_of(ncclComm* handle) {
+  ncclResult_t state = ncclSuccess;
+  const ncclResult_t asked = nccl().async_error(handle, &state);
+  return asked == ncclSuccess ? state : asked;
+}
+
+/// The outcome of the call that returned `result`, or ncclInProgress if it is given up.
+ncclResult_t settle(ncclResult_t result, ncclComm* handle, Clock::duration patience,
+                    const std::atomic<bool>& is_ending) {
+  const auto start = Clock::now();
+  gpu::poll(start, start + patience, [&] {
+    if (result == ncclInProgress) result = state_of(handle);
+    return result != ncclInProgress || is_ending;
+  });
+  return result;
 }
 
 }  // namespace
 
-Communicator::Communicator(const Bootstrap& bootstrap, ncclComm* parent) {
-  Nccl::UniqueId id{};
+Communicator::Communicator(const Bootstrap& bootstrap, int device, Clock::duration patience)
+    : device_(device), patience_(patience) {
+  const gpu::DeviceGuard guard(device);
+  ncclUniqueId id{};
   bootstrap.attempt([&] {
-    int count = bootstrap.num_ranks;
-    if (parent != nullptr) check(nccl().count(parent, &count), "count a communicator's ranks");
-    if (count != bootstrap.num_ranks) {
-      throw std::invalid_argument("the NCCL communicator has " + std::to_string(count) +
-                                  " ranks, and the group " + std::to_string(bootstrap.num_ranks));
-    }
     const Nccl& library = nccl();
-    if (parent == nullptr && bootstrap.rank == 0) check(library.unique_id(&id), "start");
+    if (bootstrap.rank == 0) check(library.unique_id(&id), "start");
   });
-  ncclComm* made = nullptr;
-  check(parent != nullptr
-            ? nccl().split(parent, 0, bootstrap.rank, &made, nullptr)
-            : nccl().init_rank(&made, bootstrap.num_ranks, bootstrap.gather(id)[0], bootstrap.rank),
-        "connect the ranks");
-  handle_ = made;
+  id = bootstrap.gather(id)[0];
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  config.splitShare = 0;
+  try {
+    bootstrap.attempt([&] {
+      ncclResult_t result = nccl().init(&handle_, bootstrap.num_ranks, id, bootstrap.rank, &config);
+      result = settle(result, handle_, patience, is_ending_);
+      if (result == ncclInProgress) {
+        throw PeerTimeout(concat("NCCL did not connect the ranks in ",
+                                 std::chrono::duration<double>(patience).count(),
+                                 " s; NCCL_DEBUG=INFO shows how far it came"));
+      }
+      check(result, "connect the ranks");
+    });
+  } catch (...) {
+    abort();
+    throw;
+  }
 }
 
 Communicator::~Communicator() {
@@ -72,18 +92,19 @@ Communicator::~Communicator() {
 bool Communicator::queue(std::span<const Message> sends, std::span<const Message> receives,
                          Stream stream) {
   const std::scoped_lock lock(in_use_);
-  ncclComm* handle = handle_;
-  if (handle == nullptr) return false;
+  if (is_ending_) return false;
   check(nccl().group_start(), "queue messages");
   // The end of the group reports what any of these would.
   for (const auto& [peer, data, num_bytes] : sends) {
-    nccl().send(data, num_bytes, Nccl::kUint8, peer, handle, stream);
+    nccl().send(data, num_bytes, ncclUint8, peer, handle_, stream);
   }
   for (const auto& [peer, data, num_bytes] : receives) {
-    nccl().receive(data, num_bytes, Nccl::kUint8, peer, handle, stream);
+    nccl().receive(data, num_bytes, ncclUint8, peer, handle_, stream);
   }
-  const Nccl::Result result = nccl().group_end();
-  if (result == Nccl::kSystemError || result == Nccl::kRemoteError || handle_ == nullptr) {
+  // Until it has settled, the kernel is not on the stream.
+  const ncclResult_t result = settle(nccl().group_end(), handle_, patience_, is_ending_);
+  if (result == ncclSystemError || result == ncclRemoteError || result == ncclInProgress ||
+      is_ending_) {
     return false;
   }
   check(result, "queue messages");
@@ -92,10 +113,7 @@ bool Communicator::queue(std::span<const Message> sends, std::span<const Message
 
 bool Communicator::has_failed() {
   const std::unique_lock lock(in_use_, std::try_to_lock);
-  if (!lock) return false;
-  Nccl::Result result = Nccl::kSuccess;
-  return handle_ == nullptr || nccl().async_error(handle_, &result) != Nccl::kSuccess ||
-         result != Nccl::kSuccess;
+  return lock && (is_ending_ || state_of(handle_) != ncclSuccess);
 }
 
 void Communicator::abort() {
@@ -103,15 +121,16 @@ void Communicator::abort() {
 }
 
 bool Communicator::begin_to_end(bool aborts) {
-  // `queue` can block behind a kernel that waits for a dead peer, and then only this releases it.
-  const std::unique_lock lock(in_use_, kGrace);
-  ncclComm* handle = handle_.exchange(nullptr);
-  if (handle == nullptr) return false;
+  if (is_ending_.exchange(true)) return false;
+  // No thread may be inside NCCL. One that is queueing sees the flag, and leaves.
+  const std::scoped_lock lock(in_use_);
+  if (handle_ == nullptr) return false;
+  const auto end = aborts ? nccl().abort : nccl().destroy;
   // Neither call returns while a graph that captured the communicator is alive.
-  std::packaged_task<void()> ending([=] {
-    const gpu::RelaxedCapture relaxed;
-    (aborts ? nccl().abort : nccl().destroy)(handle);
-  });
+  std::packaged_task<void()> ending(
+      [end, handle = std::exchange(handle_, nullptr), device = device_] {
+        gpu::clean_up(device, [&] { end(handle); });
+      });
   ended_ = ending.get_future();
   std::thread(std::move(ending)).detach();
   return true;

@@ -10,17 +10,17 @@
 
 namespace fanfold::net {
 
+/// It is non-blocking, since only then may a call that waits for a peer be given up.
 class Communicator {
  public:
-  /// Collective, on the current GPU. With `parent`, which has the same ranks, it is a copy of that.
-  Communicator(const Bootstrap& bootstrap, ncclComm* parent);
+  /// Collective. `patience` is the longest that NCCL may take over this, or over queueing.
+  Communicator(const Bootstrap& bootstrap, int device, Clock::duration patience);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
   /// Lets messages that are on their way finish. NCCL frees its memory on threads of its own, which
   /// would spoil a later capture, so this waits for that, after an abort too.
   ~Communicator();
 
-  [[nodiscard]] ncclComm* handle() const { return handle_; }
   /// False if the network has failed.
   [[nodiscard]] bool queue(std::span<const Message> sends, std::span<const Message> receives,
                            Stream stream);
@@ -32,8 +32,11 @@ class Communicator {
   /// False if an earlier call has done so.
   bool begin_to_end(bool aborts);
 
-  std::atomic<ncclComm*> handle_ = nullptr;
-  std::timed_mutex in_use_;
+  int device_;
+  Clock::duration patience_;
+  ncclComm* handle_ = nullptr;
+  std::atomic<bool> is_ending_ = false;
+  std::mutex in_use_;
   std::future<void> ended_;
 };
 

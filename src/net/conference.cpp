@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/backend.hpp"
 #include "protocol/judging.hpp"
 
 namespace fanfold::net {
@@ -23,8 +24,8 @@ std::int64_t wall_clock_ns() {
 Conference::Conference(const Topology& topology, const Links& links, protocol::Status& status)
     : topology_(topology),
       status_(status),
-      memory_(links.allocate_for_control(cards_bytes(topology) +
-                                         2 * kPiecesAtOnce * topology.num_domains() * 4)),
+      memory_(cpu::allocate_lines(cards_bytes(topology) +
+                                  2 * kPiecesAtOnce * topology.num_domains() * 4)),
       link_(links.control),
       cards_{static_cast<std::byte*>(memory_.get()), sizeof(Card)},
       hops_(gathering(topology, cards_)) {
@@ -69,7 +70,7 @@ void Conference::name_the_missing(std::uint64_t stamp, int hop) {
       missing_.push_back(message.peer);
     }
   }
-  // One broken connection stops all of NCCL's, so the others may be as good as ever.
+  // Of several, some may only be late.
   if (missing_.size() == 1) status_.lost_peer = missing_.front();
 }
 

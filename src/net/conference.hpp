@@ -20,6 +20,7 @@ struct Card {
   /// From a manifest: the tokens that a piece may have, and the entries that a letter may need.
   std::int32_t piece_tokens;
   std::int32_t most_entries;
+  std::int32_t num_rows;
   bool waits_for_rows;
   bool has_values;
 };
@@ -28,6 +29,8 @@ struct Card {
 struct Loads {
   std::vector<std::int32_t> sent;
   std::vector<std::int32_t> received;
+  /// The rows that each rank of the domain has for them.
+  protocol::PerRank<std::int32_t> num_rows{};
 };
 
 struct Straggler {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "runtime/tuning.hpp"
+
 namespace fanfold::net {
 namespace {
 
@@ -62,6 +64,12 @@ std::int64_t Batch::crossing_bytes(const Topology& topology) const {
     if (message.peer / topology.domain_size != topology.domain()) total += message.num_bytes;
   }
   return total;
+}
+
+Clock::duration time_to_connect(const GroupOptions& options) {
+  const Clock::duration least =
+      options.overrides != nullptr ? options.overrides->least_time_to_connect : kLeastTimeToConnect;
+  return std::max(least, std::chrono::duration_cast<Clock::duration>(options.timeout));
 }
 
 std::shared_ptr<Link> link_over(std::shared_ptr<Transport> transport, const Topology& topology,

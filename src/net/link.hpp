@@ -21,7 +21,7 @@ inline constexpr std::chrono::milliseconds kGrace{500};
 struct Batch {
   std::vector<Message> sends;
   std::vector<Message> receives;
-  /// Set where no stamp would show that the bytes are wrong. The batch must then span the rail.
+  /// Set on the last batch of a call that goes each way. It must span the rail.
   bool needs_receipts = false;
 
   /// What it sends to other domains.
@@ -47,10 +47,11 @@ class Link {
 struct Links {
   /// Between the hosts, which wait for it. It does not wait for any stream.
   std::shared_ptr<Link> control;
-  /// Memory that `control` can carry.
-  std::shared_ptr<void> (*allocate_for_control)(std::int64_t num_bytes);
   std::shared_ptr<Link> rows;
 };
+
+/// Connecting takes seconds even when all is well, so a short timeout does not bind it.
+Clock::duration time_to_connect(const GroupOptions& options);
 
 /// A link that waits on the host.
 std::shared_ptr<Link> link_over(std::shared_ptr<Transport> transport, const Topology& topology,

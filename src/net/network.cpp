@@ -97,7 +97,7 @@ bool Network::exchange(std::span<protocol::Launch> passes, const Manifest* manif
   if (is_lost(status_)) return false;
   for (const protocol::Launch& pass : passes) {
     cut.row_pitch = row_pitch_of(pass.call);
-    Pipeline(station_, pass, cut, loads, ++serial_, stream).run();
+    Pipeline(station_, pass, cut, loads, ++serial_, &pass == &passes.back(), stream).run();
   }
   return true;
 }
@@ -108,6 +108,7 @@ Card Network::card_for(const Call& call, const Manifest* manifest) const {
   card.header.shared[protocol::kRejectionsField] = call.operation == Operation::kReject ? 1 : 0;
   // Only the device knows whether a rank has rows, and so values to send back.
   if (call.operation == Operation::kFold) card.header.lacks_values = false;
+  card.num_rows = call.num_rows;
   card.waits_for_rows = call.reports_rows;
   // In an invariant sum the weights stay with their owner.
   card.has_values = call.choice_values != nullptr && !call.invariant;
@@ -147,6 +148,9 @@ Loads Network::loads_for(const Cut& cut, const Manifest* manifest) {
   const Topology& topology = station_.topology;
   const int num_tokens = conference_.most([](const Card& c) { return c.header.num_tokens; });
   Loads loads;
+  for (int place = 0; place < topology.domain_size; ++place) {
+    loads.num_rows.at(place) = conference_.card(topology.first_in_domain() + place).num_rows;
+  }
   for (std::int64_t first = 0; first < std::max(num_tokens, 1); first += cut.num_tokens) {
     // Without a manifest, a letter has room for all that its tokens could need.
     const auto bound = [&](int rank) {

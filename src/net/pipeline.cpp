@@ -14,18 +14,19 @@ void Station::start(const Batch& batch, Stream stream) {
 }
 
 Pipeline::Pipeline(Station& station, const protocol::Launch& launch, const protocol::Cut& cut,
-                   const Loads& loads, std::uint64_t serial, Stream stream)
+                   const Loads& loads, std::uint64_t serial, bool commits, Stream stream)
     : station_(station),
       launch_(launch),
       cut_(cut),
       loads_(loads),
       serial_(serial),
       stream_(stream),
+      commits_(commits),
       folds_(launch.call.operation == Operation::kFold),
       replies_(launch.call.operation != Operation::kFanOut) {}
 
 void Pipeline::run() {
-  const auto count = static_cast<int>(std::ssize(loads_.sent) / station_.topology.num_domains());
+  const int count = num_pieces();
   // Batches finish in the order of their starts: letters n, replies n - 1, letters n + 1.
   send(0);
   for (int index = 0; index < count; ++index) {
@@ -57,6 +58,10 @@ void Pipeline::collect(int index) {
   if (folds_) run_task(Step::kUnpack, index);
 }
 
+int Pipeline::num_pieces() const {
+  return static_cast<int>(std::ssize(loads_.sent) / station_.topology.num_domains());
+}
+
 Piece Pipeline::piece(int index) const {
   return station_.staging.piece(station_.memory, cut_, index);
 }
@@ -69,6 +74,7 @@ void Pipeline::run_task(Step step, int index) {
   errand.serial = serial_;
   errand.piece = piece(index);
   errand.piece_index = index;
+  errand.num_rows = loads_.num_rows;
   const int num_tokens = task.call.plan.num_tokens;
   errand.first_token =
       static_cast<int>(std::min<std::int64_t>(std::int64_t{index} * cut_.num_tokens, num_tokens));
@@ -129,7 +135,8 @@ Batch Pipeline::messages(int index, bool are_letters) const {
     }
   };
   Batch batch;
-  batch.needs_receipts = true;
+  // A fold's letters matter only to their sender, which knows if its link was lost.
+  batch.needs_receipts = commits_ && index == num_pieces() - 1 && !(are_letters && folds_);
   for (int domain = 0; domain < topology.num_domains(); ++domain) {
     if (domain == topology.domain()) continue;
     const std::int64_t load = std::int64_t{index} * topology.num_domains() + domain;

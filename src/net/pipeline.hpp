@@ -23,9 +23,9 @@ struct Station {
 
 class Pipeline {
  public:
-  /// `launch` is the pass as it would be in one domain.
+  /// `launch` is the pass as it would be in one domain. The last of a call `commits` it.
   Pipeline(Station& station, const protocol::Launch& launch, const protocol::Cut& cut,
-           const Loads& loads, std::uint64_t serial, Stream stream);
+           const Loads& loads, std::uint64_t serial, bool commits, Stream stream);
 
   void run();
 
@@ -34,6 +34,7 @@ class Pipeline {
   void serve(int index);
   void collect(int index);
 
+  [[nodiscard]] int num_pieces() const;
   [[nodiscard]] protocol::Piece piece(int index) const;
   void run_task(protocol::Step step, int index);
   void run_in_domain(int index);
@@ -46,6 +47,7 @@ class Pipeline {
   const Loads& loads_;
   std::uint64_t serial_;
   Stream stream_;
+  bool commits_;
   bool folds_;
   bool replies_;
 };

@@ -1,10 +1,12 @@
 #include "fanfold/group.hpp"
 
 #include <algorithm>
+#include <iostream>
 
 #include "fanfold/errors.hpp"
 #include "fanfold/shared_memory.hpp"
 #include "runtime/checks.hpp"
+#include "runtime/domains.hpp"
 #include "runtime/plan_access.hpp"
 #include "runtime/platform.hpp"
 #include "runtime/profiling.hpp"
@@ -30,7 +32,7 @@ struct Introduction {
   std::int32_t domain_size;
   bool on_gpu;
   bool masks;
-  bool has_nccl;
+  bool has_transport;
 
   bool operator==(const Introduction&) const = default;
 };
@@ -41,13 +43,13 @@ void introduce(const Bootstrap& bootstrap, const GroupOptions& options) {
   bootstrap.attempt([&] { check_group(bootstrap.num_ranks, options); });
   const Introduction mine{options.window_bytes, options.domain_size.value_or(0),
                           options.gpu.has_value(), options.mask != nullptr,
-                          options.nccl != nullptr};
+                          options.transport != nullptr};
   const std::vector<Introduction> all = bootstrap.gather(mine);
   const auto other = std::ranges::find_if(all, [&](const auto& theirs) { return theirs != mine; });
   if (other == all.end()) return;
   throw MismatchError(concat("ranks ", bootstrap.rank, " and ", other - all.begin(),
                              " disagree on the kind of device, masking, window_bytes, domain_size "
-                             "or whether they bring a NCCL communicator"));
+                             "or whether they bring a transport"));
 }
 
 /// `memory` owns the domain's windows, unless the caller does.
@@ -57,8 +59,6 @@ std::unique_ptr<Rank> join(const Bootstrap& bootstrap, const GroupOptions& optio
   Backends backends;
   int sms = 0;
   bootstrap.attempt([&] {
-    require(options.gpu || options.transport || !topology.crosses(),
-            "several domains on the CPU need a transport");
     backends = make_backends(1, options);
     sms = choose_sms(*backends[0], options, topology.domain_size, 1);
   });
@@ -77,6 +77,11 @@ std::unique_ptr<Rank> join(const Bootstrap& bootstrap, const GroupOptions& optio
   return rank;
 }
 
+void warn(const Bootstrap& bootstrap, const GroupOptions& options, const std::string& text) {
+  if (text.empty() || bootstrap.rank != 0) return;
+  options.warn ? options.warn(text) : void(std::cerr << "fanfold: " << text << '\n');
+}
+
 GroupOptions in_domains_of(int domain_size, int num_ranks, GroupOptions options) {
   options.domain_size = domain_size;
   check_group(num_ranks, options);
@@ -93,11 +98,14 @@ GroupOptions in_one_domain(int num_ranks, const GroupOptions& options) {
 
 Group::Group(const Bootstrap& bootstrap, const GroupOptions& options) {
   introduce(bootstrap, options);
-  const int size =
-      options.domain_size ? *options.domain_size : find_domain_size(bootstrap, options.gpu);
+  warn(bootstrap, options, check_gpu_use(bootstrap, options.gpu));
+  const Domains domains = options.domain_size ? Domains{*options.domain_size, "", ""}
+                                              : find_domains(bootstrap, options.gpu);
+  const int size = domains.size;
   const GroupOptions settled = in_domains_of(size, bootstrap.num_ranks, options);
   const auto memory = std::make_shared<SharedMemory>(
       share_memory(bootstrap, size, options.gpu, options.window_bytes));
+  warn(bootstrap, options, domains.warning.empty() ? memory->warning : domains.warning);
   std::vector<void*> windows(size);
   std::ranges::transform(memory->views, windows.begin(), &std::shared_ptr<void>::get);
   rank_ = join(bootstrap, settled, windows, memory);

@@ -1,16 +1,15 @@
 #include "runtime/platform.hpp"
 
 #include <algorithm>
-#include <bitset>
 
 #include "cpu/backend.hpp"
 #include "cpu/sharing.hpp"
 #include "cuda/backend.hpp"
-#include "cuda/reach.hpp"
 #include "cuda/sharing.hpp"
 #include "fanfold/errors.hpp"
 #include "fanfold/shared_memory.hpp"
-#include "net/nccl_links.hpp"
+#include "net/nccl_link.hpp"
+#include "net/sockets.hpp"
 #include "runtime/checks.hpp"
 #include "runtime/tuning.hpp"
 
@@ -24,11 +23,6 @@ void require_cpu(std::optional<int> gpu) {
   if (!gpu) return;
   throw Error("this build of fanfold has no CUDA support; reinstall it with nvcc on the PATH");
 }
-
-struct Whereabouts {
-  cpu::Host host;
-  gpu::Identity gpu;
-};
 
 }  // namespace
 
@@ -48,51 +42,31 @@ Backends make_backends(int count, const GroupOptions& options) {
 
 net::Links connect_domains(const Bootstrap& bootstrap, const Topology& topology,
                            protocol::Status& status, const GroupOptions& options) {
-  if constexpr (kWithCuda) {
-    if (options.gpu) return net::connect_by_nccl(bootstrap, topology, status, options);
+  std::shared_ptr<Transport> transport = options.transport;
+  if (options.gpu || !transport) {
+    transport = net::connect_by_sockets(bootstrap, topology, net::time_to_connect(options));
   }
-  const auto link = net::link_over(options.transport, topology, status, options);
-  return {link, cpu::allocate_lines, link};
+  const auto hosts = net::link_over(transport, topology, status, options);
+  if constexpr (kWithCuda) {
+    if (options.gpu) return {hosts, net::connect_by_nccl(bootstrap, topology, status, options)};
+  }
+  return {hosts, hosts};
 }
 
-int find_domain_size(const Bootstrap& bootstrap, std::optional<int> gpu) {
-  Whereabouts mine{};
-  bootstrap.attempt([&] {
-    mine.host = cpu::this_host();
-    if constexpr (kWithCuda) {
-      if (gpu) return void(mine.gpu = gpu::identity_of(*gpu));
-    }
-    require_cpu(gpu);
-  });
-  const std::vector<Whereabouts> all = bootstrap.gather(mine);
-  const auto is_in_reach = [&](const Whereabouts& theirs) {
-    if constexpr (kWithCuda) {
-      if (gpu) return gpu::reaches(mine.gpu, theirs.gpu, mine.host == theirs.host);
-    }
-    return mine.host == theirs.host;
-  };
+gpu::Identity identify_gpu(int gpu, [[maybe_unused]] bool with_fabric) {
+  if constexpr (kWithCuda) return gpu::identity_of(gpu, with_fabric);
+  require_cpu(gpu);
+  return {};
+}
 
-  using Sizes = std::bitset<kMaxRanks + 1>;
-  Sizes sizes;
-  bootstrap.attempt([&] {
-    for (int size = 1; size <= kMaxRanks; ++size) {
-      const Topology topology{bootstrap.rank, bootstrap.num_ranks, size};
-      sizes[size] = bootstrap.num_ranks % size == 0 &&
-                    std::ranges::all_of(std::span(all).subspan(topology.first_in_domain(), size),
-                                        is_in_reach);
-    }
-  });
-  for (const Sizes& theirs : bootstrap.gather(sizes)) sizes &= theirs;
-  int size = kMaxRanks;
-  while (size > 1 && !sizes[size]) --size;
-  return size;
+bool gpus_reach([[maybe_unused]] const gpu::Identity& mine,
+                [[maybe_unused]] const gpu::Identity& theirs, [[maybe_unused]] bool on_same_host) {
+  if constexpr (kWithCuda) return gpu::reaches(mine, theirs, on_same_host);
+  return false;
 }
 
 bool can_share(int gpu, int other_gpu) {
-  if constexpr (kWithCuda)
-    return gpu::reaches(gpu::identity_of(gpu), gpu::identity_of(other_gpu), true);
-  require_cpu(std::max(gpu, other_gpu));
-  return false;
+  return gpus_reach(identify_gpu(gpu, false), identify_gpu(other_gpu, false), true);
 }
 
 SharedMemory share_memory(const Bootstrap& bootstrap, int domain_size, std::optional<int> gpu,
@@ -101,7 +75,7 @@ SharedMemory share_memory(const Bootstrap& bootstrap, int domain_size, std::opti
   check_topology(topology);
   SharedMemory memory{};
   if constexpr (kWithCuda) {
-    if (gpu) memory.views = gpu::share_memory(bootstrap, topology, *gpu, num_bytes);
+    if (gpu) memory = gpu::share_memory(bootstrap, topology, *gpu, num_bytes);
   }
   if (memory.views.empty()) {
     require_cpu(gpu);

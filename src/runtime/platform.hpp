@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "cuda/reach.hpp"
 #include "net/link.hpp"
 #include "protocol/backend.hpp"
 
@@ -17,5 +18,9 @@ Backends make_backends(int count, const GroupOptions& options);
 /// Collective.
 net::Links connect_domains(const Bootstrap& bootstrap, const Topology& topology,
                            protocol::Status& status, const GroupOptions& options);
+
+// As in cuda/reach.hpp.
+gpu::Identity identify_gpu(int gpu, bool with_fabric);
+bool gpus_reach(const gpu::Identity& mine, const gpu::Identity& theirs, bool on_same_host);
 
 }  // namespace fanfold

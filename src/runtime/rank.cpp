@@ -139,6 +139,7 @@ void Rank::receive(Stream stream) {
 }
 
 void Rank::reject(Stream stream) {
+  throw_if_forked();
   const std::scoped_lock lock(mutex_);
   if (is_closed_) return;
   try {
@@ -161,7 +162,7 @@ void Rank::check(Stream stream) {
 
 void Rank::close(Stream stream) {
   const std::scoped_lock lock(mutex_);
-  if (is_closed_) return;
+  if (is_closed_ || !process_.is_current()) return;
   wait(stream);
   is_closed_ = true;
   if (membership_.load.on_gpu) disable_launches();
@@ -221,6 +222,7 @@ bool Rank::launch(std::span<protocol::Launch> launches, Stream stream) {
 
 void Rank::run_deferred(Stream stream) {
   if (launches_.empty()) return;
+  throw_if_forked();
   if (backend_->capture_id(stream) == deferred_in_capture_) return run(stream);
   require(
       deferred_in_capture_ != 0,
@@ -241,12 +243,19 @@ void Rank::run_rejection(Stream stream) {
 }
 
 void Rank::wait(Stream stream) {
+  throw_if_forked();
   require(!backend_->is_capturing(stream), "this call waits, so a CUDA graph cannot capture it");
   run_deferred(stream);
   backend_->wait(stream);
 }
 
+void Rank::throw_if_forked() const {
+  if (process_.is_current() || membership_.is_local) return;
+  throw Error("the group belongs to the process that this one was forked from");
+}
+
 void Rank::throw_if_failed() {
+  throw_if_forked();
   if (is_closed_) throw Error("the group is closed");
   throw_fault_if_any();
 }

@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 
+#include "cpu/forks.hpp"
 #include "net/network.hpp"
 #include "runtime/launcher.hpp"
 
@@ -55,6 +56,7 @@ class Rank {
   void run_deferred(Stream stream);
   void run_rejection(Stream stream);
   void wait(Stream stream);
+  void throw_if_forked() const;
   void throw_if_failed();
   void throw_fault_if_any();
 
@@ -67,6 +69,7 @@ class Rank {
   double timeout_seconds_;
   std::uint64_t id_;
   /// Calls from several threads take turns.
+  cpu::Process process_;
   std::mutex mutex_;
   /// Between calls, what is left of a deferred one.
   Launches launches_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -15,6 +16,8 @@ inline constexpr int kDirectWarps = 16;
 /// The direct path has no pipeline, so beyond this many bytes the ring is quicker.
 inline constexpr std::int64_t kDirectTokenBytes = 9 << 18;
 inline constexpr std::int64_t kDirectPartialBytes = 16 << 20;
+
+inline constexpr std::chrono::seconds kLeastTimeToConnect{60};
 
 struct Tuning {
   /// Per SM. The back end divides shared memory among them, and uses fewer if it is short.
@@ -68,10 +71,11 @@ inline int default_sms(protocol::Hardware hardware, int num_ranks) {
 /// Reaches what no user needs to, for tests and for tuning.
 struct Overrides {
   std::uint64_t calls_made = 0;
+  std::chrono::milliseconds least_time_to_connect = kLeastTimeToConnect;
   /// Called before each launch that moves rows.
-  std::function<void(protocol::Operation, Tuning&)> retune;
+  std::function<void(protocol::Operation, Tuning&)> retune = nullptr;
   /// Makes the back end of a rank of a local group.
-  std::function<std::unique_ptr<protocol::Backend>(int rank)> make_backend;
+  std::function<std::unique_ptr<protocol::Backend>(int rank)> make_backend = nullptr;
 };
 
 }  // namespace fanfold

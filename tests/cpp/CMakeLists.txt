@@ -6,7 +6,8 @@ endif()
 include(GoogleTest)
 
 add_executable(fanfold_tests
-  c_interface_test.cpp group_test.cpp network_test.cpp scenario.cpp scheduler.cpp scheduler_test.cpp)
+  c_interface_test.cpp group_test.cpp network_test.cpp scenario.cpp scheduler.cpp scheduler_test.cpp
+  sharing_test.cpp)
 target_include_directories(fanfold_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(fanfold_tests PRIVATE fanfold::fanfold GTest::gtest_main)
 fanfold_warnings(fanfold_tests)
@@ -35,9 +36,25 @@ if(FANFOLD_CUDA)
     target_link_libraries(fanfold_tests PRIVATE ${NCCL_LIBRARY})
   endif()
   # After the NCCL test, which cannot fork once CUDA has started.
-  target_sources(fanfold_tests PRIVATE division_test.cu)
+  target_sources(fanfold_tests PRIVATE division_test.cu pcie_test.cpp)
   target_link_libraries(fanfold_tests PRIVATE CUDA::cudart_static)
   target_compile_options(fanfold_tests PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+
+  # The library's own objects. The fakes come before CUDA's runtime, so the linker takes them.
+  add_executable(fanfold_cluster_tests cluster_test.cpp fake_cluster.cpp $<TARGET_OBJECTS:fanfold>)
+  target_include_directories(fanfold_cluster_tests PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
+  target_include_directories(fanfold_cluster_tests SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+  target_link_libraries(fanfold_cluster_tests PRIVATE GTest::gtest_main CUDA::cudart_static)
+  target_link_options(fanfold_cluster_tests PRIVATE
+    LINKER:--allow-multiple-definition,--wrap=dlopen,--wrap=dlsym)
+  set_target_properties(fanfold_cluster_tests PROPERTIES ENABLE_EXPORTS ON)
+  fanfold_warnings(fanfold_cluster_tests)
+  gtest_discover_tests(fanfold_cluster_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
+
+  add_test(NAME Build.NamesAToolkitThatIsTooOld COMMAND ${CMAKE_COMMAND}
+    -DCMAKE_MODULE_PATH=${CMAKE_CURRENT_SOURCE_DIR}/old_toolkit -P ${PROJECT_SOURCE_DIR}/cmake/toolkit.cmake)
+  set_tests_properties(Build.NamesAToolkitThatIsTooOld PROPERTIES
+    PASS_REGULAR_EXPRESSION "needs CUDA 12.8 or newer, and /old/bin has 12.4")
 endif()
 
 # The scheduler has a single thread, so ThreadSanitizer would only slow it down.

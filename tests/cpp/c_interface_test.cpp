@@ -1,5 +1,6 @@
 // The status codes of the C interface. The MPI example checks its results.
 #include <array>
+#include <cstring>
 
 #include "fanfold/fanfold.h"
 #include "threads.hpp"
@@ -57,7 +58,8 @@ void expect_statuses(const Trip& odd, std::array<fanfold_status, 2> expected, co
   AllGather all_gather(2);
   expect_exact(2, [&](int rank) {
     Seat seat{&all_gather, rank};
-    const fanfold_group_options options{FANFOLD_CPU, 0, odd.takes_part ? 60 : 0.2, 0, 0, nullptr};
+    const fanfold_group_options options{FANFOLD_CPU,    0, odd.takes_part ? 60 : 0.2, 0, 0, nullptr,
+                                        sizeof(options)};
     fanfold_group* group = nullptr;
     EXPECT_EQ(fanfold_group_create(rank, 2, gather_two, &seat, &options, &group), FANFOLD_OK);
     if (rank == 0 || odd.takes_part) {
@@ -80,7 +82,7 @@ TEST(CInterface, EachErrorHasItsStatus) {
 }
 
 TEST(CInterface, NullPointersAndAFailedAllGatherAreErrors) {
-  const fanfold_group_options options{FANFOLD_CPU, 0, 0, 0, 0, nullptr};
+  const fanfold_group_options options{FANFOLD_CPU, 0, 0, 0, 0, nullptr, sizeof(options)};
   const fanfold_all_gather failing = [](const void*, void*, std::size_t, void*) { return 7; };
   fanfold_group* group = nullptr;
   EXPECT_EQ(fanfold_group_create(0, 1, failing, nullptr, &options, &group), FANFOLD_ERROR);
@@ -93,6 +95,31 @@ TEST(CInterface, NullPointersAndAFailedAllGatherAreErrors) {
   EXPECT_EQ(fanfold_plan_tokens_per_expert(nullptr), nullptr);
   EXPECT_EQ(fanfold_plan_offsets(nullptr), nullptr);
   EXPECT_STREQ(fanfold_last_error(), "the plan is a null pointer");
+}
+
+TEST(CInterface, TheOptionsMayGrow) {
+  struct Later {
+    fanfold_group_options options;
+    std::int64_t added;
+  };
+  const auto create = [](std::size_t size, std::int64_t added) {
+    const auto gather_one = [](const void* mine, void* all, std::size_t num_bytes, void*) {
+      return std::memcpy(all, mine, num_bytes), 0;
+    };
+    Later later{{}, added};
+    later.options.device = FANFOLD_CPU;
+    later.options.size = size;
+    fanfold_group* group = nullptr;
+    const fanfold_status status =
+        fanfold_group_create(0, 1, gather_one, nullptr, &later.options, &group);
+    fanfold_group_destroy(group);
+    return status;
+  };
+  EXPECT_EQ(create(0, 1), FANFOLD_OK);
+  EXPECT_EQ(create(sizeof(fanfold_group_options), 1), FANFOLD_OK);
+  EXPECT_EQ(create(sizeof(Later), 0), FANFOLD_OK);
+  EXPECT_EQ(create(sizeof(Later), 1), FANFOLD_INVALID_ARGUMENT);
+  EXPECT_EQ(create(4, 0), FANFOLD_INVALID_ARGUMENT);
 }
 
 }  // namespace

@@ -31,7 +31,7 @@ void expect_in_order(const std::string& name, std::initializer_list<const char*>
   }
 }
 
-constexpr auto kBulkLoad = "cp.async.bulk.shared::cluster.global";
+constexpr auto kBulkLoad = "cp.async.bulk.shared::cta.global";
 constexpr auto kBulkStore = "cp.async.bulk.global.shared::cta";
 
 TEST(Fences, BulkStoresAreCompleteAndReleasedAtSystemScopeBeforeASignal) {

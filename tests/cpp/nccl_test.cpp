@@ -94,7 +94,7 @@ int run_rank(const Bootstrap& bootstrap) {
   return is_exact && ncclCommDestroy(own) == ncclSuccess ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
-TEST(Nccl, AGroupSplitsTheUsersCommunicatorAndLeavesItWhole) {
+TEST(Nccl, AGroupLeavesTheUsersCommunicatorWhole) {
   auto& table = *static_cast<Table*>(
       mmap(nullptr, sizeof(Table), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
   pthread_barrierattr_t between_processes;

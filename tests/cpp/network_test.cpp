@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 
+#include "protocol/network/staging.hpp"
 #include "scenario.hpp"
 #include "threads.hpp"
 
@@ -118,11 +119,67 @@ TEST(Network, AGroupMayHaveMoreRanksThanADomain) {
   play_across(40, 2, {.ranks = 80, .steps = 3, .most_tokens = 20, .most_width = 8});
 }
 
-TEST(Network, SeveralDomainsOnTheCpuNeedATransport) {
+TEST(Network, WithoutATransportTheDomainsUseSockets) {
+  const Scenario scenario(1, {.ranks = 6, .steps = 16, .most_tokens = 600, .most_width = 600});
+  AllGather all_gather(6);
+  expect_exact(6, [&](int rank) {
+    Group group(all_gather.of(rank), {.timeout = kTimeout, .domain_size = 1});
+    return scenario.play(group);
+  });
+}
+
+TEST(Network, ASocketThatClosesNamesItsRank) {
+  AllGather all_gather(3);
+  expect_exact(3, [&](int rank) -> std::string {
+    Group group(all_gather.of(rank), {.timeout = kTimeout, .domain_size = 1});
+    if (rank == 1) return "";
+    try {
+      group.reject(nullptr);
+      group.check(nullptr);
+    } catch (const PeerTimeout& error) {
+      return std::string(error.what()).starts_with("rank 1 ") ? "" : error.what();
+    }
+    return "no error";
+  });
+}
+
+/// As an aborted NCCL kernel may, it delivers a letter whose entries are other bytes.
+class GarblingTransport final : public Transport {
+ public:
+  GarblingTransport(Wires& wires, int rank) : inner_(wires, rank) {}
+
+  void start(std::span<const Message> sends, std::span<const Message> receives) override {
+    // Only a letter has its rows behind it.
+    if (sends.size() == 2) {
+      auto* row =
+          reinterpret_cast<std::int32_t*>(static_cast<protocol::Envelope*>(sends[0].data) + 1);
+      *row = 1;
+    }
+    inner_.start(sends, receives);
+  }
+  Progress wait_briefly() override { return inner_.wait_briefly(); }
+  void abort() override {}
+
+ private:
+  LateTransport inner_;
+};
+
+TEST(Network, AGarbledLetterWritesNothingPastTheOutput) {
   AllGather all_gather(2);
-  expect_exact(2, [&](int rank) {
-    EXPECT_THROW(Group(all_gather.of(rank), {.domain_size = 1}), std::invalid_argument);
-    return std::string();
+  Wires wires;
+  expect_exact(2, [&](int rank) -> std::string {
+    Group group(all_gather.of(rank),
+                {.timeout = kTimeout,
+                 .domain_size = 1,
+                 .transport = std::make_shared<GarblingTransport>(wires, rank)});
+    const std::int32_t id = 1 - rank;
+    const Routing routing{RoutingKind::kInt32Ids, &id, 1, 1, 2};
+    std::vector<std::byte> storage(group.plan_bytes(routing, {.capacity = 1}));
+    const float x = 1;
+    std::array<float, 2> rows{};
+    const std::array payloads{Payload{{DType::kFloat32, 4}, &x, rows.data()}};
+    std::ignore = group.dispatch(routing, {.capacity = 1}, storage.data(), {payloads}, nullptr);
+    return rows[1] == 0 ? "" : "a row was written past the capacity";
   });
 }
 

@@ -63,10 +63,10 @@ class Scenario::Player {
   std::string play(int index) {
     const Step& step = scenario_.steps_[index];
     const Routed& routed = scenario_.routings_[step.routing];
-    std::vector<float> x(std::size_t{1} * routed.num_tokens[rank_] * step.width);
+    Array<float> x(std::size_t{1} * routed.num_tokens[rank_] * step.width);
     for (int i = 0; i < std::ssize(x); ++i)
       x[i] = value_of(index, rank_, i / step.width, i % step.width);
-    std::vector<float> expected;
+    Array<float> expected;
     for (const Source& source : routed.sources[rank_]) {
       for (int column = 0; column < step.width; ++column) {
         expected.push_back(source.owner < 0 ? 0
@@ -76,9 +76,9 @@ class Scenario::Player {
     if (dispatch(step, x, expected.size()) != expected) return "dispatch";
     if (!step.combines) return "";
 
-    std::vector<float> weights(routed.ids[rank_].size() + 1);
-    std::vector<float> sums(x.size());
-    std::vector<float> dots(weights.size() - 1);
+    Array<float> weights(routed.ids[rank_].size() + 1);
+    Array<float> sums(x.size());
+    Array<float> dots(weights.size() - 1);
     for (int choice = 0; choice < std::ssize(dots); ++choice) {
       weights[choice] = step.weighted ? weight_of(choice) : 1;
       for (int column = 0; column < step.width && routed.ids[rank_][choice] >= 0; ++column) {
@@ -100,22 +100,22 @@ class Scenario::Player {
 
   /// Makes a call on a copy of `given`, and spoils the copy as soon as the call lets go of it.
   template <class Call>
-  std::vector<float> move(const Step& step, const std::vector<float>& given, std::size_t size,
-                          Call call) {
-    std::vector<float>& input = scenario_.inputs_[rank_] = given;
-    std::vector<float> output(size, -1000);
+  Array<float> move(const Step& step, const Array<float>& given, std::size_t size, Call call) {
+    Array<float>& input = scenario_.inputs_[rank_] = given;
+    Array<float> output(size, -1000);
     const bool lends = has_bit(step.lends, rank_) && !input.empty();
     if (lends)
       group_.register_memory(std::vector<void*>(group_.domain_size(), input.data()),
                              std::ssize(input) * 4);
     call(Payload{format_of(step), input.data(), output.data()});
     group_.receive(nullptr);
+    group_.check(nullptr);
     if (lends) group_.unregister_memory(input.data());
     std::ranges::fill(input, -2000);
     return output;
   }
 
-  std::vector<float> dispatch(const Step& step, const std::vector<float>& x, std::size_t size) {
+  Array<float> dispatch(const Step& step, const Array<float>& x, std::size_t size) {
     const Routed& routed = scenario_.routings_[step.routing];
     return move(step, x, size, [&](const Payload& payload) {
       const Dispatch call{.payloads = {&payload, 1}, .defer = has_bit(step.defers, rank_)};
@@ -137,8 +137,8 @@ class Scenario::Player {
     });
   }
 
-  std::vector<float> combine(const Step& step, const std::vector<float>& rows,
-                             const std::vector<float>& weights, std::size_t size) {
+  Array<float> combine(const Step& step, const Array<float>& rows, const Array<float>& weights,
+                       std::size_t size) {
     return move(step, rows, size, [&](const Payload& payload) {
       const Combine call{.payload = payload,
                          .weights = step.weighted ? weights.data() : nullptr,
@@ -149,10 +149,10 @@ class Scenario::Player {
   }
 
   /// For a gradient of all ones.
-  std::vector<float> weight_gradients(const Step& step, const std::vector<float>& rows,
-                                      const std::vector<float>& weights, std::size_t size) {
-    std::vector<float> gradients(weights.size(), -1000);
-    move(step, std::vector<float>(size, 1), rows.size(), [&](const Payload& payload) {
+  Array<float> weight_gradients(const Step& step, const Array<float>& rows,
+                                const Array<float>& weights, std::size_t size) {
+    Array<float> gradients(weights.size(), -1000);
+    move(step, Array<float>(size, 1), rows.size(), [&](const Payload& payload) {
       group_.combine_backward(plans_.at(step.routing), payload, rows.data(),
                               {weights.data(), gradients.data()}, nullptr);
     });
@@ -164,7 +164,7 @@ class Scenario::Player {
   Group& group_;
   int rank_;
   std::map<int, Plan> plans_;
-  std::vector<std::vector<std::byte>> storages_;
+  std::vector<Array<std::byte>> storages_;
 };
 
 std::string Scenario::play(Group& group) const {

@@ -2,12 +2,17 @@
 #pragma once
 
 #include <cstdint>
+#include <memory_resource>
 #include <string>
 #include <vector>
 
 #include "fanfold/fanfold.hpp"
 
 namespace fanfold::tests {
+
+/// What ranks read or write. A test may have it pinned, through the default memory resource.
+template <class T>
+using Array = std::pmr::vector<T>;
 
 struct ScenarioSize {
   int ranks;
@@ -35,7 +40,7 @@ class Scenario {
     int pad_multiple;
     /// For each rank.
     std::vector<int> num_tokens;
-    std::vector<std::vector<std::int32_t>> ids;
+    std::vector<Array<std::int32_t>> ids;
     /// For each rank's rows. Padding has owner -1.
     std::vector<std::vector<Source>> sources;
   };
@@ -55,7 +60,7 @@ class Scenario {
   std::vector<Routed> routings_;
   std::vector<Step> steps_;
   /// Each rank's latest input, which a late peer may read even after the call has failed.
-  mutable std::vector<std::vector<float>> inputs_;
+  mutable std::vector<Array<float>> inputs_;
 };
 
 }  // namespace fanfold::tests

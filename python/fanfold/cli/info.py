@@ -1,13 +1,20 @@
-"""Print versions, back ends, devices, and which GPUs can share a domain."""
+"""Print versions, back ends, devices, and the domains that a group would form."""
 
 import argparse
 import os
 import platform
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 import fanfold
 from fanfold import _core
+from fanfold._peers import Peers
+from fanfold.cli import ranks
+from fanfold.cli.launchers import find_job
+
+_TIMEOUT = 120
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,10 +45,51 @@ def _describe_gpus() -> None:
             print(f"  peer access with native atomics: {', '.join(peers) or 'no other GPU'}")
 
 
-def main(options: argparse.Namespace) -> bool:
+def _domains_of(devices: list[torch.device]) -> _core.Domains:
+    """With a thread in place of each process."""
+    offered, barrier = [b""] * len(devices), threading.Barrier(len(devices), timeout=_TIMEOUT)
+
+    def find(rank: int) -> _core.Domains:
+        def all_gather(mine: bytes) -> bytes:
+            offered[rank] = mine
+            barrier.wait()
+            gathered = b"".join(offered)
+            barrier.wait()
+            return gathered
+
+        bootstrap = _core.Bootstrap(rank, len(devices), all_gather)
+        return _core.find_domains(bootstrap, devices[rank].index)
+
+    with ThreadPoolExecutor(len(devices)) as pool:
+        return next(pool.map(find, range(len(devices))))
+
+
+def _explain(num_ranks: int, domains: _core.Domains) -> str:
+    text = f"{num_ranks // domains.size} of size {domains.size}, since {domains.reason}"
+    return f"{text}\n  warning: {domains.warning}" if domains.warning else text
+
+
+def _describe_host() -> None:
     print(versions())
     print(f"CPU back end: {len(os.sched_getaffinity(0))} threads of {platform.machine()}")
     built = f"built for {_core.CUDA_ARCHITECTURES}" if _core.BUILT_WITH_CUDA else "not built"
     print(f"CUDA back end: {built}")
     _describe_gpus()
+
+
+def main(options: argparse.Namespace) -> bool:
+    if job := find_job(os.environ):
+        with ranks.start(argparse.Namespace(device=None, ranks=None, domain_size=1)) as launched:
+            peers = Peers(None, launched.device, _TIMEOUT)
+            domains = _core.find_domains(peers.bootstrap(), launched.device.index)
+            if launched.leads:
+                _describe_host()
+                print(f"domains of this job's {job.size} ranks: {_explain(job.size, domains)}")
+        return True
+    _describe_host()
+    devices, which = [torch.device("cpu")] * 2, "two ranks on this host's CPU"
+    if fanfold.default_device().type == "cuda":
+        devices = [torch.device("cuda", gpu) for gpu in range(torch.cuda.device_count())]
+        which = "a rank on each of these GPUs"
+    print(f"domains of {which}: {_explain(len(devices), _domains_of(devices))}")
     return True

@@ -1,4 +1,4 @@
-"""The ranks that a command runs: all in this process, or one in each process that torchrun made."""
+"""The ranks that a command runs: all in this process, or one in each process of a launched job."""
 
 import argparse
 import contextlib
@@ -11,6 +11,8 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 import fanfold
+from fanfold.cli import links
+from fanfold.cli.launchers import find_job
 
 T = TypeVar("T")
 
@@ -23,10 +25,10 @@ def positive(text: str) -> int:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--ranks", type=positive, help="under torchrun, the number of processes")
+    parser.add_argument("--ranks", type=positive, help="under a launcher, the number of processes")
     parser.add_argument("--device", help="cuda, cuda:N or cpu (default: a GPU if there is one)")
     parser.add_argument(
-        "--domain-size", type=positive, help="under torchrun, the ranks that share memory"
+        "--domain-size", type=positive, help="under a launcher, the ranks that share memory"
     )
 
 
@@ -74,9 +76,16 @@ class Ranks:
         return [torch.cat(received) for received in zip(*pieces, strict=True)]
 
 
-class TorchrunRanks(Ranks):
+class LaunchedRanks(Ranks):
     def __init__(self, device: torch.device, domain_size: int | None) -> None:
         super().__init__(device)
+        self._baseline_group: Any = None
+        if links.share_a_gpu(self.gather([links.locate(device)])):
+            # NCCL refuses two ranks on one GPU, unless each claims to be on a host of its own.
+            os.environ.setdefault("NCCL_HOSTID", f"fanfold-rank-{dist.get_rank()}")
+        elif device.type == "cuda":
+            self._baseline_group = dist.new_group(backend="nccl")
+        self._asked_size = domain_size
         self._domain_size = domain_size or fanfold.find_domain_size(None, device)
         self.leads = dist.get_rank() == 0
 
@@ -89,7 +98,7 @@ class TorchrunRanks(Ranks):
         return f"ranks in a process each on {name}, in domains of {self._domain_size}"
 
     def make_groups(self, count: int, **options: Any) -> list[fanfold.Group]:
-        return [fanfold.Group(None, self.device, domain_size=self._domain_size, **options)]
+        return [fanfold.Group(None, self.device, domain_size=self._asked_size, **options)]
 
     def run(self, groups: list[fanfold.Group], function: Callable[[fanfold.Group], T]) -> list[T]:
         return [function(group) for group in groups]
@@ -107,12 +116,16 @@ class TorchrunRanks(Ranks):
         received = sent[0].new_empty((sum(sizes), *sent[0].shape[1:]))
         # As bytes, since gloo lacks the narrow float types.
         dist.all_to_all_single(
-            received.view(torch.uint8), sent[0].view(torch.uint8), sizes, splits[rank]
+            received.view(torch.uint8),
+            sent[0].view(torch.uint8),
+            sizes,
+            splits[rank],
+            self._baseline_group,
         )
         return [received]
 
 
-def _choose_device(name: str | None) -> torch.device:
+def _choose_device(name: str | None, local_rank: int) -> torch.device:
     try:
         device = torch.device(name or fanfold.default_device().type)
     except RuntimeError:
@@ -121,7 +134,7 @@ def _choose_device(name: str | None) -> torch.device:
         count = torch.cuda.device_count()
         index = device.index
         if index is None:
-            index = int(os.environ.get("LOCAL_RANK", 0)) % max(count, 1)
+            index = local_rank % max(count, 1)
         if index >= count:
             raise ValueError(f"--device is {name}, but PyTorch sees {count} GPUs")
         device = torch.device("cuda", index)
@@ -131,21 +144,20 @@ def _choose_device(name: str | None) -> torch.device:
 
 @contextlib.contextmanager
 def start(options: argparse.Namespace) -> Iterator[Ranks]:
-    device = _choose_device(options.device)
-    if not dist.is_torchelastic_launched():
+    job = find_job(os.environ)
+    device = _choose_device(options.device, job.local_rank if job else 0)
+    if job is None:
         if options.domain_size is not None:
             raise ValueError("--domain-size needs a process for each rank, as torchrun starts them")
         yield Ranks(device)
         return
-    processes = int(os.environ["WORLD_SIZE"])
-    if options.ranks not in (None, processes):
-        raise ValueError(f"--ranks is {options.ranks}, but torchrun started {processes} processes")
-    shares_gpus = int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count()
-    if device.type == "cuda" and shares_gpus:
-        # NCCL refuses two ranks on one GPU, unless each claims to be on a host of its own.
-        os.environ.setdefault("NCCL_HOSTID", f"fanfold-rank-{os.environ['RANK']}")
-    dist.init_process_group("gloo" if device.type == "cpu" or shares_gpus else "cpu:gloo,cuda:nccl")
+    if options.ranks not in (None, job.size):
+        raise ValueError(
+            f"--ranks is {options.ranks}, but the launcher started {job.size} processes"
+        )
+    os.environ.update(MASTER_ADDR=job.host, MASTER_PORT=str(job.port))
+    dist.init_process_group("gloo", rank=job.rank, world_size=job.size)
     try:
-        yield TorchrunRanks(device, options.domain_size)
+        yield LaunchedRanks(device, options.domain_size)
     finally:
         dist.destroy_process_group()

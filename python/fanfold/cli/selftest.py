@@ -11,7 +11,7 @@ import torch
 from tqdm import tqdm
 
 import fanfold
-from fanfold.cli import info
+from fanfold.cli import info, links
 from fanfold.cli import ranks as ranks_module
 from fanfold.cli.ranks import Ranks, positive
 from fanfold.cli.traffic import Traffic
@@ -135,6 +135,9 @@ def _soak(options: argparse.Namespace, ranks: Ranks, count: int) -> bool:
         say(f"rank {rank}: {text}")
     reached = all(ranks.gather(ranks.run(families[0], _reaches_everyone)))
     say(f"set-up: {'every rank reaches every other' if reached else 'WRONG DATA between ranks'}")
+
+    locations = ranks.gather([links.locate(group.device) for group in families[0]])
+    say(f"links crossed: {links.describe_links(locations, families[0][0].domain_size)}")
 
     start, done, wrong, warm = time.monotonic(), 0, 0, ""
     for first in ranks.progress(range(0, options.round_trips, _BURST)):

@@ -173,6 +173,7 @@ def _run_layer(module: Any, x: Tensor, *routing: Tensor) -> Tensor:
             ValueError, f"{type(module).__name__} got other arguments than it was sharded for"
         )
     rows = x.reshape(-1, layer.width)
+    tokens: tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
     if layer.is_routed:
         tokens = rows, routing[0].flatten(0, -2), routing[1].flatten(0, -2)
     else:

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -35,7 +35,7 @@ class FanfoldEP(EPImplementation):
     def __init__(self, experts: Any, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> None:
         super().__init__(experts, ep_mesh, tp_mesh)
         group = _group_for(ep_mesh)
-        num_experts = self.num_local_experts * group.num_ranks
+        num_experts = cast(int, self.num_local_experts) * group.num_ranks
         experts.fanfold_shard = Shard(group, num_experts, average_gradients=False)
         self._experts, self._names = experts, [*expert_weights(experts)]
         self._layer = torch.tensor(

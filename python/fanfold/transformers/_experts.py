@@ -86,7 +86,7 @@ def restrict(module: Any, count: int) -> None:
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-@torch.autocast("cpu", enabled=False)
+@torch.autocast("cpu", enabled=False)  # type: ignore[untyped-decorator]
 def probe(module: Any) -> int:
     """The width of the module's tokens. Raises ValueError unless, on made-up weights, running its
     experts one by one gives its own output and gradient."""

@@ -27,7 +27,11 @@ FANFOLD_WORK void admit_letters(W& worker, Context& context, const Errand& erran
     const int index = i / choices % piece.cut.slot_entries;
     const LetterEntry entry = piece.entry(domain, index);
     const int k = i % choices;
-    const bool has_row = index < piece.letter(domain).num_entries && entry.servers[k] != kNoServer;
+    // The letter of a sender that has failed may hold anything, and its receipt is yet to be
+    // missed.
+    const bool has_row = index < piece.letter(domain).num_entries &&
+                         entry.servers[k] < errand.topology.domain_size && entry.rows[k] >= 0 &&
+                         entry.rows[k] < errand.num_rows[entry.servers[k]];
     piece.routes[i] = has_row ? Route{entry.servers[k], entry.rows[k]} : Route{-1, 0};
     if (has_row && piece.cut.sends_values) piece.values[i] = entry.values[k];
   });

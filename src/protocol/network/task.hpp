@@ -45,6 +45,8 @@ struct Errand {
   /// The rank's own tokens in the piece.
   int first_token;
   int num_tokens;
+  /// For kAdmit: the rows that each rank of the domain has.
+  PerRank<std::int32_t> num_rows;
   // For kClose, from the host.
   Fault fault;
   int latest_peer;

@@ -1,0 +1,2 @@
+set(CUDAToolkit_VERSION 12.4.131)
+set(CUDAToolkit_BIN_DIR /old/bin)
