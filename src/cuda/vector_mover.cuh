@@ -126,12 +126,16 @@ __device__ __forceinline__ void sum_run(int count, TermOf term_of, std::byte* to
     for (int j = 1; j <= count; ++j) {
       const Row current = row;
       const float weight = term.weight;
-      if (j < count) {
+      const auto load_next = [&] {
+        if (j == count) return;
         term = term_of(j);
         row = Row::load(term.from, at, num_bytes);
-      }
+      };
+      // Registers have no room for two of the deeper spans.
+      if constexpr (kDepthFactor == 1) load_next();
 #pragma unroll
       for (int i = 0; i < kDepth; ++i) sums[i].add(weight, current.units[i]);
+      if constexpr (kDepthFactor > 1) load_next();
     }
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) row.units[i] = sums[i].narrow();

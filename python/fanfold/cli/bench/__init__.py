@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     routing_module.add_arguments(parser)
     add = parser.add_argument
     add("--shape", nargs="+", choices=shapes.SHAPES, help="default: all that suit the device")
+    add("--window-mib", type=positive, default=64, help="each rank's window")
     add("--tokens", type=positive, nargs="+", help="per rank; these four replace the shape's")
     add("--hidden", type=positive)
     add("--experts", type=positive)
@@ -86,7 +87,9 @@ class _Run:
             raise ValueError(
                 f"{routing.num_experts} experts do not divide among {shape.ranks} ranks"
             )
-        self._groups = ranks.make_groups(shape.ranks, sms=sms, timeout=_TIMEOUT)
+        self._groups = ranks.make_groups(
+            shape.ranks, sms=sms, timeout=_TIMEOUT, window_bytes=options.window_mib << 20
+        )
         choices = {
             group.rank: routing.take(group.rank * shape.tokens, shape.tokens, ranks.device)
             for group in self._groups
