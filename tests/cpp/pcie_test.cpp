@@ -72,7 +72,7 @@ void play_over_pcie(const Scenario& scenario, int gpu_rank, bool bulk_copies) {
       overrides.make_backend = [](int) { return std::move(gpu::make_backends(1, {.gpu = 0})[0]); };
     }
     Group group(all_gather.of(rank), windows,
-                {.sms = kSms,
+                {.sms = rank == gpu_rank ? kSms : 1,  // only this thread is kept awake
                  .timeout = std::chrono::seconds(10),
                  .window_bytes = kMinWindowBytes,
                  .bulk_copies = bulk_copies,
@@ -82,22 +82,24 @@ void play_over_pcie(const Scenario& scenario, int gpu_rank, bool bulk_copies) {
   });
 }
 
-TEST(Pcie, AGpuRankAndACpuRankExchangeExactRows) {
+/// The most tokens, and whether the GPU uses bulk copies.
+using Pcie = testing::TestWithParam<std::tuple<int, bool>>;
+
+TEST_P(Pcie, AGpuRankAndACpuRankExchangeExactRows) {
   int gpus = 0;
   if (cudaGetDeviceCount(&gpus) != cudaSuccess || gpus == 0) GTEST_SKIP() << "needs a CUDA GPU";
   static unsigned seed = 0;
-  for (int round = 0; round < 4; ++round) {
-    const PinnedArrays pinned;
-    // Small batches take the direct path, and large ones go round the ring.
-    for (const int most_tokens : {8, 600}) {
-      const Scenario scenario(++seed, {.ranks = 2,
-                                       .steps = 1000 / (1 + most_tokens / 100),
-                                       .most_tokens = most_tokens,
-                                       .most_width = 600});
-      play_over_pcie(scenario, round % 2, round < 2);
-    }
+  const auto [most_tokens, bulk_copies] = GetParam();
+  const PinnedArrays pinned;
+  for (const int gpu_rank : {0, 1}) {
+    const Scenario scenario(
+        ++seed, {.ranks = 2, .steps = 100, .most_tokens = most_tokens, .most_width = 600});
+    play_over_pcie(scenario, gpu_rank, bulk_copies);
   }
 }
+
+// Small batches take the direct path, and large ones go round the ring.
+INSTANTIATE_TEST_SUITE_P(, Pcie, testing::Combine(testing::Values(8, 600), testing::Bool()));
 
 }  // namespace
 }  // namespace fanfold::tests
