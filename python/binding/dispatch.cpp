@@ -29,7 +29,7 @@ struct DispatchRequest {
       spec = PlanSpec::of_options(member, ids.emplace("topk_ids", route, member.device()), options);
       check_planning(spec.routing, spec.options, member.num_ranks());
     }
-    require(given_arrays.size() > 0, "x is an empty tuple");
+    require(nb::len(given_arrays) > 0, "x is an empty tuple");
     arrays.reserve(given_arrays.size());
     for (const nb::handle array : given_arrays) {
       arrays.emplace_back("x", array, member.device())
@@ -104,7 +104,8 @@ class Dispatcher {
       const bool is_quantised = payloads_.empty() && request.quantises();
       const bool is_scattered = payloads_.size() == 1 && !request.quantises() &&
                                 request.scale_layout != WordLayout::kRows;
-      payloads_.push_back(call.admit_rows(array, 1, is_quantised ? 16 : is_scattered ? 4 : 1));
+      const int word_bytes = is_scattered ? 4 : 1;
+      payloads_.push_back(call.admit_rows(array, 1, is_quantised ? 16 : word_bytes));
       if (is_scattered) payloads_.back().to_layout = request.scale_layout;
     }
     arguments_.values.from = admit_numbers(call, request.values);

@@ -63,6 +63,7 @@ OutsideInferenceMode::OutsideInferenceMode() {
   guard_.attr(torch().enter)();
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has already loaded torch()
 OutsideInferenceMode::~OutsideInferenceMode() {
   if (!guard_.is_valid()) return;
   const nb::error_scope pending;

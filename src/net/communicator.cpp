@@ -84,6 +84,7 @@ Communicator::Communicator(const Bootstrap& bootstrap, int device, Clock::durati
   }
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has already loaded NCCL
 Communicator::~Communicator() {
   begin_to_end(false);
   if (ended_.valid()) std::ignore = ended_.wait_for(4 * kGrace);

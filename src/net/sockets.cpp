@@ -36,14 +36,13 @@ class SocketTransport final : public Transport {
 
   void start(std::span<const Message> sends, std::span<const Message> receives) override {
     const std::uint64_t batch = num_started_++;
-    for (const auto& [peer, data, num_bytes] : sends) {
-      peers_.at(peer).sends.push_back(
-          {{static_cast<std::byte*>(data), std::size_t(num_bytes)}, batch});
-    }
-    for (const auto& [peer, data, num_bytes] : receives) {
-      peers_.at(peer).receives.push_back(
-          {{static_cast<std::byte*>(data), std::size_t(num_bytes)}, batch});
-    }
+    const auto whole = [batch](const Message& message) {
+      auto* data = static_cast<std::byte*>(message.data);
+      return Rest{{data, data + message.num_bytes}, batch};
+    };
+    for (const Message& message : sends) peers_.at(message.peer).sends.push_back(whole(message));
+    for (const Message& message : receives)
+      peers_.at(message.peer).receives.push_back(whole(message));
     for (auto& [rank, peer] : peers_) peer.write();
   }
 

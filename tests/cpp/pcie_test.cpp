@@ -25,7 +25,7 @@ class PinnedArrays final : public std::pmr::memory_resource {
   ~PinnedArrays() override { std::pmr::set_default_resource(nullptr); }
 
  private:
-  static constexpr std::size_t kBytes = 1 << 29;
+  static constexpr std::size_t kBytes = 1 << 28;
   static constexpr std::size_t kAlignment = 16;
 
   void* do_allocate(std::size_t size, std::size_t /*alignment*/) override {
@@ -73,7 +73,7 @@ void play_over_pcie(const Scenario& scenario, int gpu_rank, bool bulk_copies) {
     }
     Group group(all_gather.of(rank), windows,
                 {.sms = rank == gpu_rank ? kSms : 1,  // only this thread is kept awake
-                 .timeout = std::chrono::seconds(10),
+                 .timeout = std::chrono::seconds(5),
                  .window_bytes = kMinWindowBytes,
                  .bulk_copies = bulk_copies,
                  .overrides = &overrides});
