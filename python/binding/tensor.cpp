@@ -44,7 +44,9 @@ void require_no_tangent(const char* name, nb::handle tensor) {
 
 void require_device(const char* name, nb::handle found, nb::handle wanted) {
   if (found.equal(wanted)) return;
-  const bool lacks_cuda = FANFOLD_WITH_CUDA == 0 && found.attr("type").equal(nb::str("cuda"));
+  const bool lacks_cuda =
+      found.attr("type").equal(nb::str("cuda")) &&
+      !nb::cast<bool>(nb::module_::import_("fanfold._devices").attr("BUILT_WITH_CUDA"));
   throw std::invalid_argument(concat(
       name, " is on ", nb::str(found).c_str(), ", but the group is on ", nb::str(wanted).c_str(),
       lacks_cuda ? ": this build of fanfold has no CUDA support" : ""));
