@@ -62,7 +62,7 @@ __device__ __forceinline__ void bulk_store(std::byte* global, const std::byte* s
       : "memory");
 }
 
-/// cuda::ptx has it only from CUDA 12.9.
+/// CUDA 12.8's cuda::ptx lacks it.
 __device__ __forceinline__ void fence_release_system() {
   asm volatile("fence.release.sys;" ::: "memory");
 }
