@@ -37,30 +37,30 @@ if(FANFOLD_PYTHON)
   set(kind STATIC)
 endif()
 add_library(fanfold ${kind}
-  src/c/interface.cpp
-  src/cpu/backend.cpp
-  src/cpu/descriptors.cpp
-  src/cpu/sharing.cpp
-  src/cpu/sums.cpp
-  src/cpu/worker.cpp
-  src/net/conference.cpp
-  src/net/interfaces.cpp
-  src/net/link.cpp
-  src/net/manifest.cpp
-  src/net/network.cpp
-  src/net/pipeline.cpp
-  src/net/sockets.cpp
-  src/runtime/checks.cpp
-  src/runtime/domains.cpp
-  src/runtime/dtype.cpp
-  src/runtime/faults.cpp
-  src/runtime/group.cpp
-  src/runtime/launcher.cpp
-  src/runtime/placement.cpp
-  src/runtime/plan.cpp
-  src/runtime/platform.cpp
-  src/runtime/rank.cpp
-  src/runtime/set_up.cpp)
+  src/backend/cpu/backend.cpp
+  src/backend/cpu/sums.cpp
+  src/backend/cpu/worker.cpp
+  src/common/set_up.cpp
+  src/host/c_interface.cpp
+  src/host/checks.cpp
+  src/host/domains.cpp
+  src/host/dtype.cpp
+  src/host/faults.cpp
+  src/host/group.cpp
+  src/host/launcher.cpp
+  src/host/placement.cpp
+  src/host/plan.cpp
+  src/host/platform.cpp
+  src/host/rank.cpp
+  src/internode/sendrecv/conference.cpp
+  src/internode/sendrecv/interfaces.cpp
+  src/internode/sendrecv/link.cpp
+  src/internode/sendrecv/manifest.cpp
+  src/internode/sendrecv/network.cpp
+  src/internode/sendrecv/pipeline.cpp
+  src/internode/sendrecv/sockets.cpp
+  src/memory/descriptors.cpp
+  src/memory/host_memory.cpp)
 add_library(fanfold::fanfold ALIAS fanfold)
 target_include_directories(fanfold PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 set_target_properties(fanfold PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
@@ -68,7 +68,7 @@ target_compile_features(fanfold PUBLIC cxx_std_20)
 target_compile_definitions(fanfold PUBLIC FANFOLD_WITH_CUDA=$<BOOL:${FANFOLD_CUDA}>)
 target_link_libraries(fanfold PRIVATE Threads::Threads)
 # The order of roundings is part of the contract, so only an explicit fma may fuse.
-set_source_files_properties(src/cpu/sums.cpp PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=off")
+set_source_files_properties(src/backend/cpu/sums.cpp PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=off")
 fanfold_warnings(fanfold)
 
 if(FANFOLD_CUDA)
@@ -79,18 +79,18 @@ if(FANFOLD_CUDA)
   enable_language(CUDA)
   target_include_directories(fanfold SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
   target_sources(fanfold PRIVATE
-    src/cuda/backend.cpp
-    src/cuda/direct_kernels.cu
-    src/cuda/grid.cpp
-    src/cuda/meeting.cpp
-    src/cuda/reach.cpp
-    src/cuda/receipts.cu
-    src/cuda/ring_kernels.cu
-    src/cuda/sharing.cpp
-    src/cuda/task_kernels.cu
-    src/cuda/yardstick.cu
-    src/net/communicator.cpp
-    src/net/nccl_link.cpp)
+    src/backend/cuda/backend.cpp
+    src/backend/cuda/direct_kernels.cu
+    src/backend/cuda/grid.cpp
+    src/backend/cuda/ring_kernels.cu
+    src/backend/cuda/shared_gpu/meeting.cpp
+    src/backend/cuda/task_kernels.cu
+    src/backend/cuda/yardstick.cu
+    src/internode/sendrecv/communicator.cpp
+    src/internode/sendrecv/nccl_link.cpp
+    src/internode/sendrecv/receipts.cu
+    src/memory/gpu_memory.cpp
+    src/memory/peer_access.cpp)
   set_target_properties(fanfold PROPERTIES
     CUDA_STANDARD 20 CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
   target_compile_options(fanfold PRIVATE

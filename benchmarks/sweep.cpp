@@ -10,7 +10,7 @@
 #include <map>
 #include <sstream>
 
-#include "runtime/tuning.hpp"
+#include "host/tuning.hpp"
 #include "workload.hpp"
 
 namespace fanfold::benchmarks {

@@ -7,9 +7,9 @@
 #include <random>
 #include <set>
 
-#include "cpu/floats.hpp"
-#include "cuda/runtime.hpp"
-#include "protocol/portable.hpp"
+#include "backend/cpu/floats.hpp"
+#include "backend/cuda/runtime.hpp"
+#include "common/portable.hpp"
 
 namespace fanfold::benchmarks {
 namespace {

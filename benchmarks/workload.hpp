@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "c/handles.hpp"
 #include "fanfold/fanfold.hpp"
+#include "host/c_handles.hpp"
 
 namespace fanfold::benchmarks {
 

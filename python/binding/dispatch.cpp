@@ -1,10 +1,10 @@
 #include <array>
 
 #include "arguments.hpp"
+#include "common/quantising.hpp"
+#include "host/checks.hpp"
 #include "plan.hpp"
-#include "protocol/output.hpp"
-#include "protocol/quantising.hpp"
-#include "runtime/checks.hpp"
+#include "protocol/core/output.hpp"
 
 namespace fanfold {
 namespace {

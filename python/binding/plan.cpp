@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "protocol/plan_view.hpp"
+#include "protocol/plan/plan_view.hpp"
 
 namespace fanfold {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <unordered_map>
 
-#include "runtime/text.hpp"
+#include "common/text.hpp"
 
 namespace fanfold {
 namespace {

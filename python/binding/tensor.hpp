@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "common/text.hpp"
 #include "pytorch.hpp"
-#include "runtime/text.hpp"
 
 namespace fanfold {
 

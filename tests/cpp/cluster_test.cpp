@@ -4,7 +4,7 @@
 #include "fake_cluster.hpp"
 #include "fanfold/fanfold.hpp"
 #include "fanfold/shared_memory.hpp"
-#include "runtime/tuning.hpp"
+#include "host/tuning.hpp"
 #include "threads.hpp"
 
 namespace fanfold::tests {

@@ -1,8 +1,8 @@
 // The GPU divides small integers as floats.
 #include <gtest/gtest.h>
 
-#include "cuda/runtime.hpp"
-#include "protocol/portable.hpp"
+#include "backend/cuda/runtime.hpp"
+#include "common/portable.hpp"
 
 namespace fanfold::tests {
 namespace {

@@ -1,6 +1,6 @@
 // The protocol's own steps, each in a kernel small enough that fences_test.cpp can read its PTX.
-#include "cuda/worker.cuh"
-#include "protocol/exchange.hpp"
+#include "backend/cuda/worker.cuh"
+#include "protocol/ring/exchange.hpp"
 
 using namespace fanfold::protocol;
 using Worker = fanfold::gpu::Worker<__nv_bfloat16>;

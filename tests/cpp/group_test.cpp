@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <thread>
 
-#include "runtime/tuning.hpp"
+#include "host/tuning.hpp"
 #include "scenario.hpp"
 #include "threads.hpp"
 

@@ -11,7 +11,7 @@
 #include <iostream>
 #include <numeric>
 
-#include "cuda/runtime.hpp"
+#include "backend/cuda/runtime.hpp"
 #include "fanfold/fanfold.hpp"
 
 namespace fanfold::tests {

@@ -5,7 +5,7 @@
 #include <map>
 #include <mutex>
 
-#include "protocol/network/staging.hpp"
+#include "internode/stages/staging.hpp"
 #include "scenario.hpp"
 #include "threads.hpp"
 

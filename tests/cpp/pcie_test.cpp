@@ -7,9 +7,9 @@
 #include <memory_resource>
 #include <thread>
 
-#include "cuda/backend.hpp"
-#include "cuda/runtime.hpp"
-#include "runtime/tuning.hpp"
+#include "backend/cuda/backend.hpp"
+#include "backend/cuda/runtime.hpp"
+#include "host/tuning.hpp"
 #include "scenario.hpp"
 #include "threads.hpp"
 

@@ -4,7 +4,7 @@
 #include <map>
 #include <random>
 
-#include "runtime/text.hpp"
+#include "common/text.hpp"
 
 namespace fanfold::tests {
 namespace {

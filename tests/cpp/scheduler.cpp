@@ -7,9 +7,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "cpu/backend.hpp"
-#include "cpu/team.hpp"
-#include "cpu/worker.hpp"
+#include "backend/cpu/backend.hpp"
+#include "backend/cpu/team.hpp"
+#include "backend/cpu/worker.hpp"
 #include "fanfold/errors.hpp"
 
 namespace fanfold::tests {

@@ -13,7 +13,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/tuning.hpp"
+#include "host/tuning.hpp"
 
 namespace fanfold::tests {
 

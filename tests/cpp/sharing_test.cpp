@@ -9,9 +9,9 @@
 #include <fstream>
 #include <thread>
 
-#include "cpu/descriptors.hpp"
 #include "fanfold/fanfold.hpp"
-#include "net/interfaces.hpp"
+#include "internode/sendrecv/interfaces.hpp"
+#include "memory/descriptors.hpp"
 #include "threads.hpp"
 
 namespace fanfold::tests {
