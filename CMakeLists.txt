@@ -52,10 +52,10 @@ add_library(fanfold ${kind}
   src/host/plan.cpp
   src/host/platform.cpp
   src/host/rank.cpp
-  src/internode/sendrecv/conference.cpp
+  src/internode/sendrecv/host_handshake.cpp
   src/internode/sendrecv/interfaces.cpp
   src/internode/sendrecv/link.cpp
-  src/internode/sendrecv/manifest.cpp
+  src/internode/sendrecv/send_counts.cpp
   src/internode/sendrecv/network.cpp
   src/internode/sendrecv/pipeline.cpp
   src/internode/sendrecv/sockets.cpp
@@ -83,12 +83,12 @@ if(FANFOLD_CUDA)
     src/backend/cuda/direct_kernels.cu
     src/backend/cuda/grid.cpp
     src/backend/cuda/ring_kernels.cu
-    src/backend/cuda/shared_gpu/meeting.cpp
+    src/backend/cuda/shared_gpu/local_launcher.cpp
     src/backend/cuda/task_kernels.cu
     src/backend/cuda/yardstick.cu
     src/internode/sendrecv/communicator.cpp
     src/internode/sendrecv/nccl_link.cpp
-    src/internode/sendrecv/receipts.cu
+    src/internode/sendrecv/commit_flags.cu
     src/memory/gpu_memory.cpp
     src/memory/peer_access.cpp)
   set_target_properties(fanfold PROPERTIES

@@ -4,8 +4,8 @@ import math
 
 TOKENS, HIDDEN, TOP_K, EXPERTS = 4096, 7168, 8, 1024
 ROW_BYTES = 2 * HIDDEN
-#: A letter has a row and a rank for each choice.
-LETTER_BYTES = 5 * TOP_K
+#: Route metadata has a row and a rank for each choice.
+METADATA_BYTES = 5 * TOP_K
 #: Per GPU and direction: a 400 Gb/s card, and an H100's NVLink.
 NETWORK_BYTES_PER_SECOND, NVLINK_BYTES_PER_SECOND = 50e9, 450e9
 
@@ -19,7 +19,7 @@ def chance_to_need(ranks: int, among: int) -> float:
 def row(ranks: int, domain_size: int) -> str:
     domains = ranks // domain_size
     crossings = (domains - 1) * chance_to_need(domain_size, ranks)
-    counted, bounded = (TOKENS * n * (ROW_BYTES + LETTER_BYTES) for n in (crossings, domains - 1))
+    counted, bounded = (TOKENS * n * (ROW_BYTES + METADATA_BYTES) for n in (crossings, domains - 1))
     in_domain = TOKENS * domains * (domain_size - 1) * chance_to_need(1, ranks) * ROW_BYTES
     nvlink_ms = 1e3 * in_domain / NVLINK_BYTES_PER_SECOND
     cells = [ranks, f"{domains} of {domain_size}", f"{crossings:.2f}"]

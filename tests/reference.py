@@ -147,7 +147,7 @@ def combine(
             by_domain = _sum_by(
                 partials, [server // domain_size for _, server, *_ in partials], dtype
             )
-            # Unlike a server, a proxy weights a lone row too.
+            # Unlike a server, a forwarder weights a lone row too.
             partials = [(1.0, _weighted_sum([partial], dtype)) for partial in by_domain]
         if partials or addends:
             result[token] = _weighted_sum([*((1.0, a[token]) for a in addends), *partials], dtype)

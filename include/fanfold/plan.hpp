@@ -10,7 +10,7 @@
 namespace fanfold {
 
 namespace net {
-class Manifest;
+class SendCounts;
 }
 
 enum class RoutingKind : std::uint8_t {
@@ -105,7 +105,7 @@ class Plan {
   /// Room for each owner's choices, if the plan may serve the direct path.
   int direct_choices_ = 0;
   bool crosses_ = false;
-  std::shared_ptr<const net::Manifest> manifest_;
+  std::shared_ptr<const net::SendCounts> send_counts_;
   Routing routing_;
   PlanOptions options_;
   void* storage_ = nullptr;

@@ -31,8 +31,10 @@ struct PlanAccess {
     return protocol::lay_out_plan(shape(plan), plan.storage_).view;
   }
   static std::uint64_t group_id(const Plan& plan) { return plan.group_id_; }
-  static std::shared_ptr<const net::Manifest>& manifest(Plan& plan) { return plan.manifest_; }
-  static const auto& manifest(const Plan& plan) { return plan.manifest_; }
+  static std::shared_ptr<const net::SendCounts>& send_counts(Plan& plan) {
+    return plan.send_counts_;
+  }
+  static const auto& send_counts(const Plan& plan) { return plan.send_counts_; }
   static void set_sizes(Plan& plan, std::int64_t num_rows, int max_top_k) {
     plan.num_rows_ = num_rows;
     plan.max_top_k_ = max_top_k;

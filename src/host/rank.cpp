@@ -114,7 +114,7 @@ Plan Rank::plan(const Routing& routing, const PlanOptions& options, void* storag
     throw_if_failed();
     PlanAccess::set_sizes(plan, backend_->status().num_rows, backend_->status().max_top_k);
     if (network_)
-      PlanAccess::manifest(plan) = network_->read_manifest(PlanAccess::view(plan), stream);
+      PlanAccess::send_counts(plan) = network_->read_send_counts(PlanAccess::view(plan), stream);
   }
   return plan;
 }
@@ -126,7 +126,7 @@ void Rank::exchange(const Plan& plan, const Exchange& exchange, Stream stream) {
             "the plan was made by another group or another rank");
     check_exchange(exchange, plan, PlanAccess::shape(plan).options.layout);
     launcher_.add_exchange(launches_, plan, exchange);
-    manifest_ = PlanAccess::manifest(plan);
+    send_counts_ = PlanAccess::send_counts(plan);
   });
 }
 
@@ -213,7 +213,7 @@ bool Rank::launch(std::span<protocol::Launch> launches, Stream stream) {
       launches = launches.subspan(backend_->run_fused(launches.front(), stream) ? 2 : 1);
     }
     if (!launches.empty()) backend_->run(launches, stream);
-  } else if (!network_->run(launches, std::exchange(manifest_, nullptr).get(), stream)) {
+  } else if (!network_->run(launches, std::exchange(send_counts_, nullptr).get(), stream)) {
     return true;
   }
   // On a GPU the launches may or may not have failed by now. Their error belongs to a later call.

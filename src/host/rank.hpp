@@ -74,7 +74,7 @@ class Rank {
   /// Between calls, what is left of a deferred one.
   Launches launches_;
   std::uint64_t deferred_in_capture_ = 0;
-  std::shared_ptr<const net::Manifest> manifest_;
+  std::shared_ptr<const net::SendCounts> send_counts_;
   std::uint64_t num_launches_ = 0;
   std::uint64_t num_restarts_ = 0;
   int most_segments_ = 0;

@@ -26,7 +26,7 @@ struct Endpoint {
 };
 
 /// A datagram that carries one descriptor.
-struct Parcel {
+struct DescriptorMessage {
   struct {
     Secret secret;
     int place;
@@ -71,19 +71,19 @@ void by_deadline(const File& socket, int option, Clock::time_point deadline, con
 
 void send_file(const File& socket, Endpoint to, int place, const File& file,
                Clock::time_point deadline) {
-  Parcel parcel;
-  parcel.label = {to.secret, place};
-  parcel.message.msg_name = &to.address;
-  parcel.message.msg_namelen = to.length;
-  cmsghdr* rights = CMSG_FIRSTHDR(&parcel.message);
-  parcel.message.msg_controllen = CMSG_SPACE(sizeof(int));
+  DescriptorMessage datagram;
+  datagram.label = {to.secret, place};
+  datagram.message.msg_name = &to.address;
+  datagram.message.msg_namelen = to.length;
+  cmsghdr* rights = CMSG_FIRSTHDR(&datagram.message);
+  datagram.message.msg_controllen = CMSG_SPACE(sizeof(int));
   rights->cmsg_len = CMSG_LEN(sizeof(int));
   rights->cmsg_level = SOL_SOCKET;
   rights->cmsg_type = SCM_RIGHTS;
   const int descriptor = file.descriptor();
   std::memcpy(CMSG_DATA(rights), &descriptor, sizeof(int));
   by_deadline(socket, SO_SNDTIMEO, deadline, "reach a rank of the same domain",
-              [&] { return sendmsg(socket.descriptor(), &parcel.message, 0); });
+              [&] { return sendmsg(socket.descriptor(), &datagram.message, 0); });
 }
 
 struct Enclosures {
@@ -114,18 +114,18 @@ Enclosures enclosures_of(msghdr& message) {
 void receive_file(const File& socket, const Secret& secret, std::vector<File>& files,
                   Clock::time_point deadline) {
   while (true) {
-    Parcel parcel;
+    DescriptorMessage datagram;
     by_deadline(socket, SO_RCVTIMEO, deadline, "hear from a rank of the same domain",
-                [&] { return recvmsg(socket.descriptor(), &parcel.message, MSG_CMSG_CLOEXEC); });
-    Enclosures enclosed = enclosures_of(parcel.message);
-    if (parcel.label.secret != secret) continue;
+                [&] { return recvmsg(socket.descriptor(), &datagram.message, MSG_CMSG_CLOEXEC); });
+    Enclosures enclosed = enclosures_of(datagram.message);
+    if (datagram.label.secret != secret) continue;
     if (enclosed.user != getuid()) {
       throw Error("a rank of the same domain runs as user " + std::to_string(enclosed.user) +
                   ", and this one as user " + std::to_string(getuid()));
     }
     errno = EMFILE;
     check_system(!enclosed.files.empty(), "take a file from a rank of the same domain");
-    files.at(parcel.label.place) = std::move(enclosed.files.front());
+    files.at(datagram.label.place) = std::move(enclosed.files.front());
     return;
   }
 }

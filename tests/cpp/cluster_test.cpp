@@ -142,18 +142,18 @@ TEST_F(Cluster, EachRankHasOneNonBlockingCommunicatorOfItsOwn) {
   EXPECT_EQ(cluster.blocking_communicators, 0);
 }
 
-TEST_F(Cluster, TheHostsMeetWithoutNcclAndACallHasOneReceipt) {
+TEST_F(Cluster, TheHostsMeetWithoutNcclAndACallHasOneCommitFlag) {
   options.domain_size = 1;
   form({0, 1});
   const int batches_to_connect = cluster.nccl_batches.exchange(0);
-  const int receipts_to_connect = cluster.receipts.exchange(0);
+  const int flags_to_connect = cluster.commit_flags.exchange(0);
   form({0, 1}, [](Group& group) { group.reject(nullptr); });
   EXPECT_EQ(cluster.nccl_batches.exchange(0), batches_to_connect);
 
-  cluster.receipts = 0;
+  cluster.commit_flags = 0;
   form({0, 1}, [](Group& group) { round_trip(group, 4000); });
   EXPECT_GT(cluster.nccl_batches, 40);
-  EXPECT_EQ(cluster.receipts - receipts_to_connect, 2 * 2);
+  EXPECT_EQ(cluster.commit_flags - flags_to_connect, 2 * 2);
 }
 
 TEST_F(Cluster, OnlyKernelsThatWaitForEarlierOnesAreLaunchedEarly) {

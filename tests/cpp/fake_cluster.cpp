@@ -219,7 +219,7 @@ ncclResult_t ncclRecv(void*, size_t, ncclDataType_t, int, ncclComm_t, cudaStream
 }
 ncclResult_t ncclGroupEnd() {
   ++cluster->nccl_batches;
-  cluster->receipts += latest_message_bytes == sizeof(std::uint64_t);
+  cluster->commit_flags += latest_message_bytes == sizeof(std::uint64_t);
   return ncclInProgress;
 }
 }

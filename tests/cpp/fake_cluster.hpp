@@ -33,7 +33,7 @@ struct FakeCluster {
   std::atomic<int> ended = 0;
   std::atomic<int> nccl_batches = 0;
   /// Batches of one number from each domain.
-  std::atomic<int> receipts = 0;
+  std::atomic<int> commit_flags = 0;
 
   /// It is the cluster for as long as it lives.
   FakeCluster();

@@ -143,16 +143,16 @@ TEST(Network, ASocketThatClosesNamesItsRank) {
   });
 }
 
-/// As an aborted NCCL kernel may, it delivers a letter whose entries are other bytes.
+/// As an aborted NCCL kernel may, it delivers route metadata whose entries are other bytes.
 class GarblingTransport final : public Transport {
  public:
   GarblingTransport(Wires& wires, int rank) : inner_(wires, rank) {}
 
   void start(std::span<const Message> sends, std::span<const Message> receives) override {
-    // Only a letter has its rows behind it.
+    // Only route metadata has its rows behind it.
     if (sends.size() == 2) {
       auto* row =
-          reinterpret_cast<std::int32_t*>(static_cast<protocol::Envelope*>(sends[0].data) + 1);
+          reinterpret_cast<std::int32_t*>(static_cast<protocol::MessageHeader*>(sends[0].data) + 1);
       *row = 1;
     }
     inner_.start(sends, receives);
@@ -164,7 +164,7 @@ class GarblingTransport final : public Transport {
   LateTransport inner_;
 };
 
-TEST(Network, AGarbledLetterWritesNothingPastTheOutput) {
+TEST(Network, GarbledMetadataWritesNothingPastTheOutput) {
   AllGather all_gather(2);
   Wires wires;
   expect_exact(2, [&](int rank) -> std::string {

@@ -83,16 +83,18 @@ void Backend::run_one(protocol::Launch& launch) {
 
 void Backend::run_task(protocol::Task& task, Stream /*stream*/) {
   protocol::Call& call = task.call;
-  const protocol::Errand& errand = task.errand;
+  const protocol::StepArguments& arguments = task.arguments;
   call.team_size = 1;
   const auto take_part = [&task](int team) {
     Worker worker(task.call);
     run_team(worker, task, team);
   };
-  if (!moves_rows(errand.step)) return take_part(0);
-  if (errand.step == protocol::Step::kUnpack && errand.piece_index == 0) prefer_huge_pages(call);
+  if (!moves_rows(arguments.step)) return take_part(0);
+  if (arguments.step == protocol::Step::kUnpack && arguments.piece_index == 0)
+    prefer_huge_pages(call);
   share_among_threads(
-      call, std::int64_t{errand.topology.num_domains()} * errand.piece.cut.slot_entries, take_part);
+      call, std::int64_t{arguments.topology.num_domains()} * arguments.piece.cut.slot_entries,
+      take_part);
 }
 
 }  // namespace fanfold::cpu

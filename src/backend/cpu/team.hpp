@@ -41,12 +41,13 @@ template <protocol::Mover W>
 void run_team(W& worker, const protocol::Task& task, int team) {
   protocol::Context context{};
   context.call = task.call;
-  const protocol::Errand& errand = task.errand;
-  if (errand.step == protocol::Step::kUnpack) return run_unpacking(worker, context, errand, team);
-  if (moves_rows(errand.step)) return run_copying(worker, context, errand, team);
+  const protocol::StepArguments& arguments = task.arguments;
+  if (arguments.step == protocol::Step::kUnpack)
+    return run_unpacking(worker, context, arguments, team);
+  if (moves_rows(arguments.step)) return run_copying(worker, context, arguments, team);
   worker.with_team_scratch([&](std::int32_t* scratch) {
     for (int each = 0; each < task.call.num_teams; ++each) {
-      run_bookkeeping(worker, context, errand, each, scratch);
+      run_bookkeeping(worker, context, arguments, each, scratch);
     }
   });
 }

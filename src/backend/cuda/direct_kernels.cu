@@ -9,10 +9,11 @@ using protocol::Operation;
 
 template <Operation kOperation, class T>
 __global__ void __launch_bounds__(kMaxDirectWarps* kWarpLanes, 1)
-    direct(const __grid_constant__ protocol::Launch own, const __grid_constant__ Crowd crowd) {
+    direct(const __grid_constant__ protocol::Launch own,
+           const __grid_constant__ MergedGrid merged) {
   __shared__ protocol::Context context;
   __shared__ std::uint64_t barriers[kMaxDirectWarps];
-  const protocol::Launch& launch = enter(context, own, crowd);
+  const protocol::Launch& launch = enter(context, own, merged);
   Worker<T> worker(context.call, barriers);
   await_earlier_kernels();
   if (static_cast<int>(blockIdx.x) >= context.call.num_teams) return;

@@ -20,14 +20,14 @@ __device__ __forceinline__ void copy_with_block(T& to, const T& from) {
 /// Copies the call of this block's rank into its context, and returns that rank's launch.
 __device__ __forceinline__ const protocol::Launch& enter(protocol::Context& context,
                                                          const protocol::Launch& own,
-                                                         const Crowd& crowd) {
-  const auto& launch = crowd.launches == nullptr ? own : crowd.launches[crowd.ranks[blockIdx.y]];
+                                                         const MergedGrid& merged) {
+  const auto& launch = merged.launches == nullptr ? own : merged.launches[merged.ranks[blockIdx.y]];
   copy_with_block(context.call, launch.call);
   __syncthreads();
   constexpr std::uint64_t kLastChanceNs = 1'000'000;
-  if (crowd.overdue || crowd.only_plans) {
-    if (threadIdx.x == 0 && crowd.overdue) context.call.timeout_ns = kLastChanceNs;
-    if (threadIdx.x == 0 && crowd.only_plans && context.call.plans) context.call.num_payloads = 0;
+  if (merged.overdue || merged.only_plans) {
+    if (threadIdx.x == 0 && merged.overdue) context.call.timeout_ns = kLastChanceNs;
+    if (threadIdx.x == 0 && merged.only_plans && context.call.plans) context.call.num_payloads = 0;
     __syncthreads();
   }
   return launch;

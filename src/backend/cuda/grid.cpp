@@ -65,7 +65,7 @@ BlockShape Device::fit(protocol::Call& call) const {
 }
 
 BlockShape Device::fit(protocol::Task& task) const {
-  const protocol::Step step = task.errand.step;
+  const protocol::Step step = task.arguments.step;
   const void* kernel = task_kernel(step, task.call.dtype);
   task.call.team_size = moves_rows(step) ? kMaxWarps : kMaxPlanningWarps;
   if (step == protocol::Step::kCount) return fit_counters(kernel, task.call);
@@ -93,12 +93,12 @@ BlockShape Device::fit_movers(const void* kernel, protocol::Call& call) const {
 }
 
 void launch_grid(const BlockShape& shape, int num_blocks, int num_ranks,
-                 const protocol::Launch& launch, const Crowd& crowd, cudaStream_t stream) {
+                 const protocol::Launch& launch, const MergedGrid& merged, cudaStream_t stream) {
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early.val.programmaticStreamSerializationAllowed = 1;
-  // A crowd's kernel reads its launches before it waits for earlier kernels.
-  const bool starts_early = shape.may_start_early && crowd.launches == nullptr;
+  // A merged grid reads its launches before it waits for earlier kernels.
+  const bool starts_early = shape.may_start_early && merged.launches == nullptr;
   const cudaLaunchConfig_t config{.gridDim = dim3(num_blocks, num_ranks),
                                   .blockDim = dim3(shape.num_warps * kWarpLanes),
                                   .dynamicSmemBytes = static_cast<std::size_t>(shape.shared_bytes),
@@ -106,7 +106,7 @@ void launch_grid(const BlockShape& shape, int num_blocks, int num_ranks,
                                   .attrs = &early,
                                   .numAttrs = starts_early ? 1U : 0U};
   std::array<void*, 2> arguments{const_cast<protocol::Launch*>(&launch),
-                                 const_cast<Crowd*>(&crowd)};
+                                 const_cast<MergedGrid*>(&merged)};
   check(cudaLaunchKernelExC(&config, shape.kernel, arguments.data()), "launch a kernel");
 }
 

@@ -43,7 +43,7 @@ class Device {
 };
 
 void launch_grid(const BlockShape& shape, int num_blocks, int num_ranks,
-                 const protocol::Launch& launch, const Crowd& crowd, cudaStream_t stream);
+                 const protocol::Launch& launch, const MergedGrid& merged, cudaStream_t stream);
 void launch_task(const BlockShape& shape, const protocol::Task& task, cudaStream_t stream);
 
 }  // namespace fanfold::gpu

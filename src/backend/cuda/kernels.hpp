@@ -13,7 +13,7 @@ inline constexpr int kMaxWarps = 28;
 inline constexpr int kMaxDirectWarps = 16;
 
 /// Several ranks in one grid, a row of blocks each. Without `launches`, the grid is one rank's.
-struct Crowd {
+struct MergedGrid {
   const protocol::Launch* launches;
   protocol::PerRank<std::uint8_t> ranks;
   /// The host has already waited out the deadline for a rank that is missing.
@@ -22,7 +22,7 @@ struct Crowd {
   bool only_plans;
 };
 
-// These two take a protocol::Launch and a Crowd.
+// These two take a protocol::Launch and a MergedGrid.
 const void* ring_kernel(protocol::Operation operation, DType dtype);
 const void* direct_kernel(protocol::Operation operation, DType dtype);
 /// Takes a protocol::Task.

@@ -10,9 +10,9 @@ using protocol::Launch;
 using protocol::Operation;
 
 __global__ void __launch_bounds__(kMaxPlanningWarps* kWarpLanes, 1)
-    plan(const __grid_constant__ Launch own, const __grid_constant__ Crowd crowd) {
+    plan(const __grid_constant__ Launch own, const __grid_constant__ MergedGrid merged) {
   __shared__ Context context;
-  const Launch& launch = enter(context, own, crowd);
+  const Launch& launch = enter(context, own, merged);
   await_earlier_kernels();
   if (static_cast<int>(blockIdx.x) >= context.call.num_teams) return;
   Warp warp;
@@ -21,10 +21,10 @@ __global__ void __launch_bounds__(kMaxPlanningWarps* kWarpLanes, 1)
 
 template <Operation kOperation, class T>
 __global__ void __launch_bounds__(kMaxWarps* kWarpLanes, 1)
-    exchange(const __grid_constant__ Launch own, const __grid_constant__ Crowd crowd) {
+    exchange(const __grid_constant__ Launch own, const __grid_constant__ MergedGrid merged) {
   __shared__ Context context;
   __shared__ std::uint64_t barriers[kMaxWarps];
-  const Launch& launch = enter(context, own, crowd);
+  const Launch& launch = enter(context, own, merged);
   Worker<T> worker(context.call, barriers);
   await_earlier_kernels();
   if (static_cast<int>(blockIdx.x) >= context.call.num_teams) return;
@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpLanes, 1)
 }
 
 __global__ void reject(const __grid_constant__ Launch own,
-                       const __grid_constant__ Crowd /*crowd*/) {
+                       const __grid_constant__ MergedGrid /*merged*/) {
   Warp warp;
   reject_call(warp, own.call);
 }

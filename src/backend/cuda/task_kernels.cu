@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kMaxPlanningWarps* kWarpLanes, 1)
   __shared__ Context context;
   enter(context, task);
   Warp warp;
-  run_bookkeeping(warp, context, task.errand, blockIdx.x,
+  run_bookkeeping(warp, context, task.arguments, blockIdx.x,
                   reinterpret_cast<std::int32_t*>(dynamic_shared));
 }
 
@@ -31,9 +31,9 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpLanes, 1)
   enter(context, task);
   Worker<T> worker(context.call, barriers);
   if constexpr (kUnpacks) {
-    run_unpacking(worker, context, task.errand, blockIdx.x);
+    run_unpacking(worker, context, task.arguments, blockIdx.x);
   } else {
-    run_copying(worker, context, task.errand, blockIdx.x);
+    run_copying(worker, context, task.arguments, blockIdx.x);
   }
 }
 

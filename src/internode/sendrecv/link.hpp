@@ -22,7 +22,7 @@ struct Batch {
   std::vector<Message> sends;
   std::vector<Message> receives;
   /// Set on the last batch of a call that goes each way. It must span the rail.
-  bool needs_receipts = false;
+  bool commits = false;
 
   /// What it sends to other domains.
   [[nodiscard]] std::int64_t crossing_bytes(const Topology& topology) const;

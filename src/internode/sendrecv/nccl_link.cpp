@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "backend/cuda/runtime.hpp"
+#include "internode/sendrecv/commit_flags.hpp"
 #include "internode/sendrecv/communicator.hpp"
-#include "internode/sendrecv/receipts.hpp"
 
 namespace fanfold::net {
 namespace {
@@ -28,11 +28,11 @@ class StreamLink final : public Link {
     for (int domain = 0; domain < topology.num_domains(); ++domain) {
       if (domain == topology.domain()) continue;
       const auto number = [&](int of) {
-        return Message{topology.on_rail(domain), receipts()->numbers.data() + of,
+        return Message{topology.on_rail(domain), commit_flags()->numbers.data() + of,
                        sizeof(std::uint64_t)};
       };
-      receipt_messages_.sends.push_back(number(topology.domain()));
-      receipt_messages_.receives.push_back(number(domain));
+      commit_messages_.sends.push_back(number(topology.domain()));
+      commit_messages_.receives.push_back(number(domain));
     }
     bootstrap.attempt([&] { greet(patience); });
   }
@@ -42,7 +42,7 @@ class StreamLink final : public Link {
     ready_.record(stream);
     ready_.hold_back(own_stream());
     queue(batch);
-    if (batch.needs_receipts) exchange_receipts();
+    if (batch.commits) exchange_commit_flags();
     done_.at(num_started_++ % done_.size()).record(own_stream());
   }
 
@@ -55,8 +55,8 @@ class StreamLink final : public Link {
 
  private:
   [[nodiscard]] cudaStream_t own_stream() const { return stream_.get(); }
-  [[nodiscard]] gpu::Receipts* receipts() const {
-    return static_cast<gpu::Receipts*>(receipts_.get());
+  [[nodiscard]] gpu::CommitFlags* commit_flags() const {
+    return static_cast<gpu::CommitFlags*>(commit_flags_.get());
   }
 
   /// Connects the neighbours, and loads kernels that could later stall behind one that waits.
@@ -65,10 +65,10 @@ class StreamLink final : public Link {
     const auto words = gpu::allocate_device_memory(topology_.num_ranks * kWordBytes);
     const protocol::Gathered<std::byte> items{static_cast<std::byte*>(words.get()), kWordBytes};
     const auto start = Clock::now();
-    gpu::check(cudaMemsetAsync(receipts(), 0, sizeof(gpu::Receipts), own_stream()),
+    gpu::check(cudaMemsetAsync(commit_flags(), 0, sizeof(gpu::CommitFlags), own_stream()),
                "set up a link");
     queue(gathering(topology_, items)[0]);
-    exchange_receipts();
+    exchange_commit_flags();
     ready_.record(own_stream());
     if (!is_lost(status_) && ready_.wait(start, start + patience) && !is_lost(status_)) return;
     abort();
@@ -80,10 +80,10 @@ class StreamLink final : public Link {
     lose_link(status_, protocol::kUnknownRank);
   }
 
-  void exchange_receipts() {
-    gpu::write_receipt(receipts(), topology_, &status_, own_stream());
-    queue(receipt_messages_);
-    gpu::read_receipts(receipts(), topology_, &status_, own_stream());
+  void exchange_commit_flags() {
+    gpu::write_commit_flag(commit_flags(), topology_, &status_, own_stream());
+    queue(commit_messages_);
+    gpu::read_commit_flags(commit_flags(), topology_, &status_, own_stream());
   }
 
   void watch(const std::stop_token& stop, Clock::duration timeout) {
@@ -107,13 +107,13 @@ class StreamLink final : public Link {
     }
   }
 
-  std::shared_ptr<void> receipts_ = gpu::allocate_device_memory(sizeof(gpu::Receipts));
+  std::shared_ptr<void> commit_flags_ = gpu::allocate_device_memory(sizeof(gpu::CommitFlags));
   std::shared_ptr<CUstream_st> stream_ = gpu::make_stream(gpu::kUrgent);
   int device_;
   Communicator communicator_;
   Topology topology_;
   protocol::Status& status_;
-  Batch receipt_messages_;
+  Batch commit_messages_;
   gpu::Event ready_;
   std::array<gpu::Event, protocol::kPiecesInFlight> done_;
   std::size_t num_started_ = 0;

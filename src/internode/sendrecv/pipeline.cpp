@@ -8,14 +8,14 @@ using protocol::Operation;
 using protocol::Piece;
 using protocol::Step;
 
-void Station::start(const Batch& batch, Stream stream) {
+void NetworkState::start(const Batch& batch, Stream stream) {
   bytes_sent += batch.crossing_bytes(topology);
   link.start(batch, stream);
 }
 
-Pipeline::Pipeline(Station& station, const protocol::Launch& launch, const protocol::Cut& cut,
+Pipeline::Pipeline(NetworkState& state, const protocol::Launch& launch, const protocol::Cut& cut,
                    const Loads& loads, std::uint64_t serial, bool commits, Stream stream)
-    : station_(station),
+    : state_(state),
       launch_(launch),
       cut_(cut),
       loads_(loads),
@@ -27,7 +27,7 @@ Pipeline::Pipeline(Station& station, const protocol::Launch& launch, const proto
 
 void Pipeline::run() {
   const int count = num_pieces();
-  // Batches finish in the order of their starts: letters n, replies n - 1, letters n + 1.
+  // Batches finish in the order of their starts: metadata n, replies n - 1, metadata n + 1.
   send(0);
   for (int index = 0; index < count; ++index) {
     if (index + 1 < count) send(index + 1);
@@ -40,47 +40,45 @@ void Pipeline::run() {
 void Pipeline::send(int index) {
   run_task(Step::kAddress, index);
   if (!folds_) run_task(Step::kPack, index);
-  station_.start(messages(index, true), stream_);
+  state_.start(messages(index, true), stream_);
 }
 
 void Pipeline::serve(int index) {
-  station_.link.finish(stream_, {});
+  state_.link.finish(stream_, {});
   run_task(Step::kAdmit, index);
   run_in_domain(index);
   if (!replies_) return;
   run_task(Step::kReply, index);
-  station_.start(messages(index, false), stream_);
+  state_.start(messages(index, false), stream_);
 }
 
 void Pipeline::collect(int index) {
-  station_.link.finish(stream_, {});
+  state_.link.finish(stream_, {});
   run_task(Step::kCollect, index);
   if (folds_) run_task(Step::kUnpack, index);
 }
 
 int Pipeline::num_pieces() const {
-  return static_cast<int>(std::ssize(loads_.sent) / station_.topology.num_domains());
+  return static_cast<int>(std::ssize(loads_.sent) / state_.topology.num_domains());
 }
 
-Piece Pipeline::piece(int index) const {
-  return station_.staging.piece(station_.memory, cut_, index);
-}
+Piece Pipeline::piece(int index) const { return state_.staging.piece(state_.memory, cut_, index); }
 
 void Pipeline::run_task(Step step, int index) {
   protocol::Task task{launch_.call, {}};
-  protocol::Errand& errand = task.errand;
-  errand.step = step;
-  errand.topology = station_.topology;
-  errand.serial = serial_;
-  errand.piece = piece(index);
-  errand.piece_index = index;
-  errand.num_rows = loads_.num_rows;
+  protocol::StepArguments& arguments = task.arguments;
+  arguments.step = step;
+  arguments.topology = state_.topology;
+  arguments.serial = serial_;
+  arguments.piece = piece(index);
+  arguments.piece_index = index;
+  arguments.num_rows = loads_.num_rows;
   const int num_tokens = task.call.plan.num_tokens;
-  errand.first_token =
+  arguments.first_token =
       static_cast<int>(std::min<std::int64_t>(std::int64_t{index} * cut_.num_tokens, num_tokens));
-  errand.num_tokens = std::min(cut_.num_tokens, num_tokens - errand.first_token);
+  arguments.num_tokens = std::min(cut_.num_tokens, num_tokens - arguments.first_token);
   if (step == Step::kCollect) task.call.num_teams = 1;
-  station_.backend.run_task(task, stream_);
+  state_.backend.run_task(task, stream_);
 }
 
 void Pipeline::run_in_domain(int index) {
@@ -94,7 +92,7 @@ void Pipeline::run_in_domain(int index) {
   plan.summary = staged.summary;
   plan.routes = staged.routes;
   plan.from_map = false;
-  plan.num_tokens = call.header.num_tokens = station_.topology.num_domains() * cut_.slot_entries;
+  plan.num_tokens = call.header.num_tokens = state_.topology.num_domains() * cut_.slot_entries;
   plan.stride = plan.num_columns = cut_.entry_choices();
   // The first piece does all the zeroing.
   if (index > 0) {
@@ -120,29 +118,29 @@ void Pipeline::run_in_domain(int index) {
     }
   }
   call.lends = call.lends && folds_ && call.payloads[0].from_pitch == cut_.row_pitch;
-  station_.backend.run({&launch, 1}, stream_);
+  state_.backend.run({&launch, 1}, stream_);
 }
 
-Batch Pipeline::messages(int index, bool are_letters) const {
-  const Topology& topology = station_.topology;
+Batch Pipeline::messages(int index, bool is_outbound) const {
+  const Topology& topology = state_.topology;
   const Piece staged = piece(index);
   const auto add = [&](std::vector<Message>& list, int domain, int slot, std::int64_t entries) {
     const int peer = topology.on_rail(domain);
-    list.push_back(are_letters ? Message{peer, &staged.letter(slot), cut_.letter_bytes(entries)}
+    list.push_back(is_outbound ? Message{peer, &staged.metadata(slot), cut_.metadata_bytes(entries)}
                                : Message{peer, &staged.reply(slot), cut_.reply_bytes(entries)});
-    if (are_letters != folds_ && entries * cut_.row_pitch > 0) {
+    if (is_outbound != folds_ && entries * cut_.row_pitch > 0) {
       list.push_back({peer, staged.row(slot, 0), entries * cut_.row_pitch});
     }
   };
   Batch batch;
-  // A fold's letters matter only to their sender, which knows if its link was lost.
-  batch.needs_receipts = commits_ && index == num_pieces() - 1 && !(are_letters && folds_);
+  // A fold's metadata matters only to its sender, which knows if its link was lost.
+  batch.commits = commits_ && index == num_pieces() - 1 && !(is_outbound && folds_);
   for (int domain = 0; domain < topology.num_domains(); ++domain) {
     if (domain == topology.domain()) continue;
     const std::int64_t load = std::int64_t{index} * topology.num_domains() + domain;
-    add(are_letters ? batch.sends : batch.receives, domain, Piece::slot_to(topology, domain),
+    add(is_outbound ? batch.sends : batch.receives, domain, Piece::slot_to(topology, domain),
         loads_.sent[load]);
-    add(are_letters ? batch.receives : batch.sends, domain, domain, loads_.received[load]);
+    add(is_outbound ? batch.receives : batch.sends, domain, domain, loads_.received[load]);
   }
   return batch;
 }

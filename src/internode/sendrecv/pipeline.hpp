@@ -4,12 +4,12 @@
 #include <cstdint>
 
 #include "backend/backend.hpp"
-#include "internode/sendrecv/conference.hpp"
+#include "internode/sendrecv/host_handshake.hpp"
 
 namespace fanfold::net {
 
 /// What a rank has for its calls across domains.
-struct Station {
+struct NetworkState {
   Topology topology;
   protocol::Backend& backend;
   protocol::Staging staging;
@@ -24,7 +24,7 @@ struct Station {
 class Pipeline {
  public:
   /// `launch` is the pass as it would be in one domain. The last of a call `commits` it.
-  Pipeline(Station& station, const protocol::Launch& launch, const protocol::Cut& cut,
+  Pipeline(NetworkState& state, const protocol::Launch& launch, const protocol::Cut& cut,
            const Loads& loads, std::uint64_t serial, bool commits, Stream stream);
 
   void run();
@@ -38,10 +38,10 @@ class Pipeline {
   [[nodiscard]] protocol::Piece piece(int index) const;
   void run_task(protocol::Step step, int index);
   void run_in_domain(int index);
-  /// The letters of a piece, or else its replies, with the rows if they go that way.
-  [[nodiscard]] Batch messages(int index, bool are_letters) const;
+  /// The route metadata of a piece, or else its replies, with the rows if they go that way.
+  [[nodiscard]] Batch messages(int index, bool is_outbound) const;
 
-  Station& station_;
+  NetworkState& state_;
   const protocol::Launch& launch_;
   protocol::Cut cut_;
   const Loads& loads_;

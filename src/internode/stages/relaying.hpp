@@ -1,5 +1,5 @@
-// Faults across domains. Envelopes carry them along rails, and alarms through each domain. They
-// name ranks by their number in the group.
+// Faults across domains. Message headers carry them along rails, and alarms through each domain.
+// They name ranks by their number in the group.
 #pragma once
 
 #include <cstdint>
@@ -43,47 +43,47 @@ FANFOLD_WORK void check_link(const Context& context, int missing) {
 }
 
 /// Runs in one lane.
-FANFOLD_WORK Envelope seal(const Context& context, const Errand& errand, int num_entries) {
+FANFOLD_WORK MessageHeader make_header(const Context& context, const StepArguments& arguments,
+                                       int num_entries) {
   const Call& call = context.call;
   Fault fault{FaultKind::kNone, 0};
   if (has_failed(*call.window)) {
     // Another team may have claimed the fault, and not yet have said what it is.
     const bool is_known = SystemAtomic<std::uint32_t>(call.status->faulted).load(kAcquire) != 0;
-    const int rank = errand.topology.rank;
+    const int rank = arguments.topology.rank;
     fault = is_known ? call.status->fault : Fault{FaultKind::kUnreachable, rank, 0, {}, rank};
   }
-  Envelope envelope{errand.stamp(), {}, num_entries, fault};
-  for (int i = 0; i < kNumDeviceFields; ++i)
-    envelope.fields[i] = call.header.shared[kPlanField + i];
-  return envelope;
+  MessageHeader header{arguments.stamp(), {}, num_entries, fault};
+  for (int i = 0; i < kNumDeviceFields; ++i) header.fields[i] = call.header.shared[kPlanField + i];
+  return header;
 }
 
-/// Run by one worker. True if `envelope_of(domain)` is sound for every domain, and the rank goes
+/// Run by one worker. True if `header_of(domain)` is sound for every domain, and the rank goes
 /// on.
-template <Signaller W, class EnvelopeOf>
-FANFOLD_WORK bool open_envelopes(W& worker, const Context& context, const Errand& errand,
-                                 EnvelopeOf envelope_of) {
-  const Topology& topology = errand.topology;
+template <Signaller W, class HeaderOf>
+FANFOLD_WORK bool validate_messages(W& worker, const Context& context,
+                                    const StepArguments& arguments, HeaderOf header_of) {
+  const Topology& topology = arguments.topology;
   const auto& shared = context.call.header.shared;
   const auto first = [&](auto test) {
-    return first_where(worker, topology.num_domains(), [&](int d) { return test(envelope_of(d)); });
+    return first_where(worker, topology.num_domains(), [&](int d) { return test(header_of(d)); });
   };
-  const int missing = first([&](const Envelope& e) { return e.stamp != errand.stamp(); });
-  const int failed = first([&](const Envelope& e) {
-    return e.stamp == errand.stamp() && e.fault.kind != FaultKind::kNone;
+  const int missing = first([&](const MessageHeader& e) { return e.stamp != arguments.stamp(); });
+  const int failed = first([&](const MessageHeader& e) {
+    return e.stamp == arguments.stamp() && e.fault.kind != FaultKind::kNone;
   });
-  const auto difference = [&](const Envelope& e) {
+  const auto difference = [&](const MessageHeader& e) {
     for (int i = 0; i < kNumDeviceFields; ++i) {
       if (e.fields[i] != shared[kPlanField + i]) return i;
     }
     return -1;
   };
-  const int differs = first([&](const Envelope& e) { return difference(e) >= 0; });
+  const int differs = first([&](const MessageHeader& e) { return difference(e) >= 0; });
   return in_one_lane(worker, [&] {
-    if (failed >= 0) relay<W>(context, envelope_of(failed).fault);
+    if (failed >= 0) relay<W>(context, header_of(failed).fault);
     check_link<W>(context, missing < 0 ? kUnknownRank : topology.on_rail(missing));
     if (differs >= 0) {
-      const Envelope& theirs = envelope_of(differs);
+      const MessageHeader& theirs = header_of(differs);
       const int index = difference(theirs);
       const int field = kPlanField + index;
       fail_domain<W>(context, {FaultKind::kMismatch,

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "internode/stages/letters.hpp"
-#include "internode/stages/proxy.hpp"
+#include "internode/stages/forwarder.hpp"
+#include "internode/stages/owner.hpp"
 #include "protocol/core/output.hpp"
 
 namespace fanfold::protocol {
@@ -18,13 +18,14 @@ FANFOLD_WORK void show_progress(const Context& context, bool is_in_call) {
 
 /// Sets `context.is_open` unless the group has ended.
 template <Signaller W>
-FANFOLD_WORK void begin_task(W& worker, Context& context, const Errand& errand, int team) {
+FANFOLD_WORK void begin_task(W& worker, Context& context, const StepArguments& arguments,
+                             int team) {
   lead(worker, context, [&] {
     read_windows(worker, context);
     return in_one_lane(worker, [&] {
       context.number = SystemAtomic<std::uint64_t>(context.state().calls).load(kRelaxed) + 1;
-      if (team == 0) show_progress(context, errand.step != Step::kClose);
-      if (!context.call.plans && errand.step != Step::kClose) describe_inputs(context.call);
+      if (team == 0) show_progress(context, arguments.step != Step::kClose);
+      if (!context.call.plans && arguments.step != Step::kClose) describe_inputs(context.call);
       return context.is_open = !must_stop<W>(context);
     });
   });
@@ -32,40 +33,40 @@ FANFOLD_WORK void begin_task(W& worker, Context& context, const Errand& errand, 
 
 /// The steps that move no rows. `scratch` is as for planning.
 template <Signaller W>
-FANFOLD_WORK void run_bookkeeping(W& worker, Context& context, const Errand& errand, int team,
-                                  std::int32_t* scratch) {
-  begin_task(worker, context, errand, team);
-  switch (errand.step) {
+FANFOLD_WORK void run_bookkeeping(W& worker, Context& context, const StepArguments& arguments,
+                                  int team, std::int32_t* scratch) {
+  begin_task(worker, context, arguments, team);
+  switch (arguments.step) {
     case Step::kCount:
-      return count_choices(worker, context, errand, team, scratch);
+      return count_choices(worker, context, arguments, team, scratch);
     case Step::kLayOut:
-      return lay_out_group(worker, context, errand, team);
+      return lay_out_group(worker, context, arguments, team);
     case Step::kResolve:
       if (context.is_open) resolve_routes(worker, context, team);
       return;
     case Step::kAddress:
-      return address_letters(worker, context, errand, team);
+      return write_metadata(worker, context, arguments, team);
     case Step::kAdmit:
-      return admit_letters(worker, context, errand, team);
+      return admit_metadata(worker, context, arguments, team);
     case Step::kReply:
-      return write_replies(worker, context, errand, team);
+      return write_replies(worker, context, arguments, team);
     default:
-      return collect_replies(worker, context, errand);
+      return collect_replies(worker, context, arguments);
   }
 }
 
 /// Run by one team.
 template <Mover W>
-FANFOLD_WORK void close_across(W& worker, Context& context, const Errand& errand) {
+FANFOLD_WORK void close_across(W& worker, Context& context, const StepArguments& arguments) {
   const Call& call = context.call;
   const bool succeeded = lead(worker, context, [&] {
     return in_one_lane(worker, [&] {
-      if (errand.waited_ns > 0) {
-        call.waited_ns[errand.latest_peer - call.first_rank] += errand.waited_ns;
+      if (arguments.waited_ns > 0) {
+        call.waited_ns[arguments.latest_peer - call.first_rank] += arguments.waited_ns;
       }
       // All ranks have found this one, and the domain may still be in an earlier call.
-      if (errand.fault.kind != FaultKind::kNone && claim_fault(context)) {
-        record_fault(*call.status, errand.fault);
+      if (arguments.fault.kind != FaultKind::kNone && claim_fault(context)) {
+        record_fault(*call.status, arguments.fault);
       }
       check_link<W>(context, kUnknownRank);
       return !must_stop<W>(context);
@@ -79,18 +80,20 @@ FANFOLD_WORK void close_across(W& worker, Context& context, const Errand& errand
 
 /// The steps that move rows, but for kUnpack.
 template <Mover W>
-FANFOLD_WORK void run_copying(W& worker, Context& context, const Errand& errand, int team) {
-  begin_task(worker, context, errand, team);
-  if (errand.step == Step::kClose) return close_across(worker, context, errand);
-  // Even if the rank has failed since, its letters promise these rows.
-  pack_rows(worker, context, errand, team);
+FANFOLD_WORK void run_copying(W& worker, Context& context, const StepArguments& arguments,
+                              int team) {
+  begin_task(worker, context, arguments, team);
+  if (arguments.step == Step::kClose) return close_across(worker, context, arguments);
+  // Even if the rank has failed since, its metadata promises these rows.
+  pack_rows(worker, context, arguments, team);
   worker.finish_moves();
 }
 
 template <Mover W>
-FANFOLD_WORK void run_unpacking(W& worker, Context& context, const Errand& errand, int team) {
-  begin_task(worker, context, errand, team);
-  if (context.is_open) unpack_rows(worker, context, errand, team);
+FANFOLD_WORK void run_unpacking(W& worker, Context& context, const StepArguments& arguments,
+                                int team) {
+  begin_task(worker, context, arguments, team);
+  if (context.is_open) unpack_rows(worker, context, arguments, team);
   worker.finish_moves();
 }
 

@@ -1,8 +1,8 @@
 // The memory through which a rank's tokens pass between domains.
 //
 // A call is cut into pieces of consecutive tokens. A piece has a slot for each domain that this
-// rank sends to, and one for each that it acts for. A slot holds a letter, the rows that the letter
-// lists, and a reply.
+// rank sends to, and one for each that it acts for. A slot holds route metadata, the rows
+// that the metadata lists, and a reply.
 #pragma once
 
 #include <cstddef>
@@ -20,8 +20,8 @@ inline constexpr int kPiecesInFlight = 3;
 /// The header fields from kPlanField on that only the device knows in full.
 inline constexpr int kNumDeviceFields = kQuantisationField - kPlanField + 1;
 
-/// Begins every letter and reply.
-struct Envelope {
+/// Begins all route metadata and every reply.
+struct MessageHeader {
   /// Zero until it arrives.
   std::uint64_t stamp;
   std::array<std::uint64_t, kNumDeviceFields> fields;
@@ -30,8 +30,9 @@ struct Envelope {
   Fault fault;
 };
 
-/// What a letter says of one row: where each of its choices goes in the receiver's domain.
-struct LetterEntry {
+/// What the route metadata says of one row: where each of its choices goes in the receiver's
+/// domain.
+struct MetadataEntry {
   std::int32_t* rows;
   float* values;
   /// kNoServer for a choice that goes elsewhere.
@@ -56,26 +57,27 @@ struct Cut {
   [[nodiscard]] FANFOLD_HD constexpr int entry_bytes() const {
     return round_up(entry_choices() * (sends_values ? 9 : 5), 4);
   }
-  [[nodiscard]] FANFOLD_HD constexpr std::int64_t letter_bytes(std::int64_t entries) const {
-    return std::int64_t{sizeof(Envelope)} + entries * entry_bytes();
+  [[nodiscard]] FANFOLD_HD constexpr std::int64_t metadata_bytes(std::int64_t entries) const {
+    return std::int64_t{sizeof(MessageHeader)} + entries * entry_bytes();
   }
   [[nodiscard]] FANFOLD_HD constexpr std::int64_t reply_bytes(std::int64_t entries) const {
-    return std::int64_t{sizeof(Envelope)} + (returns_values ? entries * entry_choices() * 4 : 0);
+    return std::int64_t{sizeof(MessageHeader)} +
+           (returns_values ? entries * entry_choices() * 4 : 0);
   }
 };
 
 struct Piece {
   Cut cut;
-  std::byte* letters;
+  std::byte* metadata_slots;
   std::byte* replies;
   std::byte* rows;
-  std::int64_t letter_pitch;
+  std::int64_t metadata_pitch;
   std::int64_t reply_pitch;
 
   // The rank's own tokens.
   /// [domains][slot_entries]: each entry's token in the piece, times top_k, plus its first choice.
   std::int32_t* first_choices;
-  /// [num_tokens][top_k]: each choice's entry in the letter to its domain.
+  /// [num_tokens][top_k]: each choice's entry in the metadata to its domain.
   std::int32_t* postings;
   Addend* addends;            // [num_tokens][top_k + kMaxAddends]
   std::int32_t* num_addends;  // [num_tokens]
@@ -90,15 +92,15 @@ struct Piece {
   [[nodiscard]] FANFOLD_HD static int slot_to(const Topology& topology, int domain) {
     return domain == topology.domain() ? domain : topology.num_domains() + domain;
   }
-  [[nodiscard]] FANFOLD_HD Envelope& letter(int slot) const {
-    return *reinterpret_cast<Envelope*>(letters + slot * letter_pitch);
+  [[nodiscard]] FANFOLD_HD MessageHeader& metadata(int slot) const {
+    return *reinterpret_cast<MessageHeader*>(metadata_slots + slot * metadata_pitch);
   }
-  [[nodiscard]] FANFOLD_HD Envelope& reply(int slot) const {
-    return *reinterpret_cast<Envelope*>(replies + slot * reply_pitch);
+  [[nodiscard]] FANFOLD_HD MessageHeader& reply(int slot) const {
+    return *reinterpret_cast<MessageHeader*>(replies + slot * reply_pitch);
   }
-  [[nodiscard]] FANFOLD_HD LetterEntry entry(int slot, int index) const {
-    auto* first =
-        reinterpret_cast<std::int32_t*>(letters + slot * letter_pitch + cut.letter_bytes(index));
+  [[nodiscard]] FANFOLD_HD MetadataEntry entry(int slot, int index) const {
+    auto* first = reinterpret_cast<std::int32_t*>(metadata_slots + slot * metadata_pitch +
+                                                  cut.metadata_bytes(index));
     auto* numbers = reinterpret_cast<float*>(first + cut.entry_choices());
     return {
         first, numbers,
@@ -119,7 +121,7 @@ struct Piece {
 };
 
 /// What each rank tells all others when they plan. Its count for each segment follows it.
-struct Census {
+struct RankCounts {
   std::uint64_t stamp;
   Header header;
 
@@ -157,7 +159,7 @@ class Staging {
 
   [[nodiscard]] constexpr std::int64_t num_bytes() const {
     return most(kPiecesInFlight * slots_per_piece() * slot_bytes_,
-                num_ranks_ * census_pitch(kMaxExperts));
+                num_ranks_ * counts_pitch(kMaxExperts));
   }
 
   /// Wider rows take several passes. `entries` are those of one token in one slot.
@@ -175,8 +177,9 @@ class Staging {
         (cut.top_k * sizeof(std::int32_t) + (cut.top_k + kMaxAddends) * sizeof(Addend) + 4));
   }
 
-  [[nodiscard]] static constexpr Gathered<Census> censuses(std::byte* memory, int num_segments) {
-    return {memory, census_pitch(num_segments)};
+  [[nodiscard]] static constexpr Gathered<RankCounts> gathered_counts(std::byte* memory,
+                                                                      int num_segments) {
+    return {memory, counts_pitch(num_segments)};
   }
 
   [[nodiscard]] Piece piece(std::byte* memory, const Cut& cut, int index) const {
@@ -189,10 +192,10 @@ class Staging {
     const std::int64_t entries = std::int64_t{num_domains_} * cut.slot_entries;
     Piece piece{};
     piece.cut = cut;
-    piece.letter_pitch = round_up<std::int64_t>(cut.letter_bytes(cut.slot_entries), 16);
+    piece.metadata_pitch = round_up<std::int64_t>(cut.metadata_bytes(cut.slot_entries), 16);
     piece.reply_pitch = round_up<std::int64_t>(cut.reply_bytes(cut.slot_entries), 16);
     place(piece.rows, 2 * entries * cut.row_pitch);
-    place(piece.letters, slots * piece.letter_pitch);
+    place(piece.metadata_slots, slots * piece.metadata_pitch);
     place(piece.replies, slots * piece.reply_pitch);
     place(piece.first_choices, entries);
     place(piece.routes, entries * cut.entry_choices());
@@ -206,13 +209,13 @@ class Staging {
   }
 
  private:
-  /// In each slot, for envelopes, the summary and alignment.
+  /// In each slot, for message headers, the summary and alignment.
   static constexpr std::int64_t kSpareBytes = 1024;
 
-  /// An entry's share of the letters, the replies and the tables of the domain's batch.
+  /// An entry's share of the metadata, the replies and the tables of the domain's batch.
   static constexpr std::int64_t table_bytes(int choices) { return std::int64_t{21} * choices + 8; }
-  static constexpr std::int64_t census_pitch(int num_segments) {
-    return round_up<std::int64_t>(sizeof(Census) + std::size_t{4} * num_segments, 16);
+  static constexpr std::int64_t counts_pitch(int num_segments) {
+    return round_up<std::int64_t>(sizeof(RankCounts) + std::size_t{4} * num_segments, 16);
   }
   /// One more is for the tables of the rank's own tokens.
   [[nodiscard]] constexpr std::int64_t slots_per_piece() const { return 2 * num_domains_ + 1; }

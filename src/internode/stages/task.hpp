@@ -1,8 +1,8 @@
 // The launches that a call across domains adds to those within each domain. None of them waits.
 //
-// A token's owner writes a letter to the rank on its rail in each domain that the token needs. That
-// rank is the owner's proxy: it owns the token within its domain, and replies with the domain's
-// sum.
+// A token's owner writes route metadata to the rank on its rail in each domain that the token
+// needs. That rank is the owner's forwarder: it owns the token within its domain, and replies with
+// the domain's sum.
 #pragma once
 
 #include <cstdint>
@@ -13,14 +13,14 @@
 namespace fanfold::protocol {
 
 enum class Step : std::uint8_t {
-  // Planning. The network gathers the censuses after the first.
+  // Planning. The network gathers the counts after the first.
   kCount,
   kLayOut,
   kResolve,
-  // The owner writes letters and rows.
+  // The owner writes metadata and rows.
   kAddress,
   kPack,
-  // The proxy makes a batch of them, and replies once its domain has served that.
+  // The forwarder makes a batch of those, and replies once its domain has served that.
   kAdmit,
   kReply,
   // The owner reads the replies, and sums their rows.
@@ -34,12 +34,12 @@ FANFOLD_HD constexpr bool moves_rows(Step step) {
   return step == Step::kPack || step == Step::kUnpack || step == Step::kClose;
 }
 
-struct Errand {
+struct StepArguments {
   Step step;
   Topology topology = {};
   /// Names the call, which a graph's replays repeat.
   std::uint64_t serial;
-  Gathered<Census> censuses;
+  Gathered<RankCounts> gathered_counts;
   Piece piece;
   int piece_index;
   /// The rank's own tokens in the piece.
@@ -53,7 +53,9 @@ struct Errand {
   std::int64_t waited_ns;
 
   [[nodiscard]] FANFOLD_HD std::uint64_t stamp() const { return stamp_of(serial, piece_index); }
-  [[nodiscard]] FANFOLD_HD Census& census(int rank) const { return censuses.of(topology, rank); }
+  [[nodiscard]] FANFOLD_HD RankCounts& counts_of(int rank) const {
+    return gathered_counts.of(topology, rank);
+  }
   [[nodiscard]] FANFOLD_HD int slot_to(int domain) const {
     return Piece::slot_to(topology, domain);
   }
@@ -62,7 +64,7 @@ struct Errand {
 struct Task {
   /// As the call would be in one domain, with the whole group's plan.
   Call call;
-  Errand errand;
+  StepArguments arguments;
 };
 
 }  // namespace fanfold::protocol

@@ -11,7 +11,7 @@
 namespace fanfold::protocol {
 
 /// How long ranks get to show that they are alive and merely waiting.
-inline constexpr std::uint64_t kRollCallNs = 500'000'000;
+inline constexpr std::uint64_t kLivenessProbeNs = 500'000'000;
 
 struct Alarm {
   FaultKind kind;
@@ -76,7 +76,7 @@ FANFOLD_WORK Fault call_roll(const Context& context, int suspect) {
       if (fault.peer < 0 || peer == suspect) fault.peer = peer;
     }
     if (fault.peer < 0) return {FaultKind::kTimeout, suspect};
-    if (W::now_ns() - start > kRollCallNs) return fault;
+    if (W::now_ns() - start > kLivenessProbeNs) return fault;
     W::pause(never, stamp_of(0), *context.call.status);
   }
 }
@@ -92,7 +92,7 @@ FANFOLD_COLD void give_up(const Context& context, Alarm alarm) {
   Fault fault{alarm.kind, alarm.peer};
   if (alarm.kind == FaultKind::kTimeout) {
     fault = call_roll<W>(context, alarm.peer);
-    // A rank that wakes later finds nobody silent, so leave it the verdict.
+    // A rank that wakes later finds nobody silent, so leave it the error.
     if (fault.peer != alarm.peer) sound_alarm(context, {fault.kind, fault.peer});
   }
   tell_host(context, fault);

@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include "common/quantising.hpp"
-#include "protocol/core/judging.hpp"
 #include "protocol/core/signals.hpp"
+#include "protocol/core/validation.hpp"
 
 namespace fanfold::protocol {
 
@@ -127,9 +127,10 @@ FANFOLD_WORK void publish_headers(W& worker, const Context& context) {
 }
 
 /// Runs in one lane.
-FANFOLD_COLD inline Fault judge_domain(const Context& context) {
-  return judge(context.call.rank, context.call.num_ranks,
-               [&](int peer) { return context.masked[peer] ? nullptr : &context.headers()[peer]; });
+FANFOLD_COLD inline Fault validate_domain(const Context& context) {
+  return validate_headers(context.call.rank, context.call.num_ranks, [&](int peer) {
+    return context.masked[peer] ? nullptr : &context.headers()[peer];
+  });
 }
 
 /// True once all ranks are known to be in this call and to agree on it. All have then finished the
@@ -166,7 +167,7 @@ template <Signaller W>
   strays = worker.ballot(strays) != 0;
   if (worker.lane() == 0) {
     context.same_path = !strays;
-    if (!agree) fail(context, judge_domain(context));
+    if (!agree) fail(context, validate_domain(context));
   }
   worker.sync();
   return agree;

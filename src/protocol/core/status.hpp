@@ -25,7 +25,7 @@ enum class FaultKind : std::uint32_t {
   kOverflow,
   /// In a group that masks, the call cannot take the direct path.
   kNotDirect,
-  /// `peer` stopped. `values` has a bit for each rank that did not answer the roll call.
+  /// `peer` stopped. `values` has a bit for each rank that did not answer the liveness probe.
   kTimeout,
   kCancelled,
   /// Two launches of `peer` ran at once.

@@ -104,8 +104,8 @@ FANFOLD_WORK void send_directly(W& worker, Context& context, const Launch& launc
         [&](int part) {
           if (hop == 0 && part == 0) send_headers();
           if (has_weights) return mail_values();
-          Dealer dealer(worker, context, part, call.num_teams);
-          send_partials(worker, context, dealer);
+          TileIterator tiles(worker, context, part, call.num_teams);
+          send_partials(worker, context, tiles);
         },
         finish);
   } else {
@@ -244,12 +244,12 @@ template <Operation kOperation, Mover W>
 FANFOLD_WORK void receive_directly(W& worker, const Context& context, int team) {
   const Call& call = context.call;
   worker.let_next_launch_start();
-  Dealer dealer(worker, context, team, call.num_teams);
+  TileIterator tiles(worker, context, team, call.num_teams);
   if constexpr (kOperation == Operation::kFold) {
-    receive_partials(worker, context, dealer);
+    receive_partials(worker, context, tiles);
   } else {
-    if (call.num_payloads > 0) receive_tokens(worker, context, dealer);
-    if (call.plans) keep_choices(worker, context, dealer);
+    if (call.num_payloads > 0) receive_tokens(worker, context, tiles);
+    if (call.plans) keep_choices(worker, context, tiles);
   }
 }
 

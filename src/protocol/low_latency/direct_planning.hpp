@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "protocol/core/cells.hpp"
+#include "protocol/core/tiles.hpp"
 #include "protocol/plan/planning.hpp"
 
 namespace fanfold::protocol {
@@ -106,14 +106,14 @@ FANFOLD_COLD bool plan_in_two_hops(W worker, Context& context, std::int32_t* scr
 
 /// Copies into the plan what later direct calls need, before the mailboxes are used again.
 template <Mover W>
-FANFOLD_WORK void keep_choices(W& worker, const Context& context, Dealer& dealer) {
+FANFOLD_WORK void keep_choices(W& worker, const Context& context, TileIterator& tiles) {
   const PlanView& plan = context.call.plan;
-  deal_words(worker, dealer, plan.num_tokens * plan.stride, [&](int i) {
+  for_each_word(worker, tiles, plan.num_tokens * plan.stride, [&](int i) {
     const int server = plan.route(small_div(i, plan.stride), small_mod(i, plan.stride)).rank;
     plan.servers[i] = server < 0 ? kNoServer : static_cast<std::uint8_t>(server);
   });
   const int each = plan.summary->max_tokens * plan.stride;
-  deal_words(worker, dealer, context.call.num_ranks * each, [&](int i) {
+  for_each_word(worker, tiles, context.call.num_ranks * each, [&](int i) {
     const int owner = i / each;
     if (i % each >= context.num_tokens[owner] * plan.stride) return;
     plan.owners_choices[owner * plan.direct_choices + i % each] =

@@ -11,24 +11,26 @@
 
 namespace fanfold::protocol {
 
-/// Deals cells of all owners' tokens, and calls `take(owner, cell)` for those that exist.
+/// Divides all owners' tokens into tiles, and calls `take(owner, tile)` for those that exist.
 template <class Take>
-FANFOLD_WORK void deal_owners(const Context& context, Dealer& dealer, int row_bytes, Take take) {
+FANFOLD_WORK void for_each_owners_tile(const Context& context, TileIterator& tiles, int row_bytes,
+                                       Take take) {
   const Call& call = context.call;
-  deal_cells(
-      dealer, {call.num_ranks, context.max_tokens, call.plan.stride, row_bytes}, [&](Cell cell) {
-        const int owner = small_mod(call.rank + cell.batch, call.num_ranks);
-        cell.num_tokens = least(cell.num_tokens, context.num_tokens[owner] - cell.first_token);
-        if (cell.num_tokens > 0) take(owner, cell);
+  for_each_tile(
+      tiles, {call.num_ranks, context.max_tokens, call.plan.stride, row_bytes}, [&](Tile tile) {
+        const int owner = small_mod(call.rank + tile.batch, call.num_ranks);
+        tile.num_tokens = least(tile.num_tokens, context.num_tokens[owner] - tile.first_token);
+        if (tile.num_tokens > 0) take(owner, tile);
       });
 }
 
 /// Calls `take(owner, index, row)` in one lane for each choice that has a row on this rank.
 template <Mover W, class Take>
-FANFOLD_WORK void deal_local_rows(W& worker, const Context& context, Dealer& dealer, Take take) {
+FANFOLD_WORK void for_each_local_row(W& worker, const Context& context, TileIterator& tiles,
+                                     Take take) {
   const int stride = context.call.plan.stride;
   const int each = context.max_tokens * stride;
-  deal_words(worker, dealer, context.call.num_ranks * each, [&](int i) {
+  for_each_word(worker, tiles, context.call.num_ranks * each, [&](int i) {
     const int owner = i / each;
     if (i % each >= context.num_tokens[owner] * stride) return;
     if (const int row = local_row(context, owner, i % each); row >= 0) take(owner, i % each, row);
@@ -72,12 +74,12 @@ FANFOLD_WORK void send_tokens(W& worker, const Context& context, TokenRange rang
   const Call& call = context.call;
   const int count = range.end - range.begin;
   std::byte* outbox = call.areas.outbox(call.window, context.number);
-  Dealer dealer(worker, context, 0, 1);
+  TileIterator tiles(worker, context, 0, 1);
   if (call.num_made() > 0) {
-    deal_cells(dealer, {1, count, kMaxSparseRun, call.num_elements * 2}, [&](const Cell& cell) {
-      const std::int64_t token = range.begin + cell.first_token;
-      quantise_token(worker, context, token, outbox + token * call.ring_pitch, cell.first_byte / 2,
-                     cell.num_bytes / 2);
+    for_each_tile(tiles, {1, count, kMaxSparseRun, call.num_elements * 2}, [&](const Tile& tile) {
+      const std::int64_t token = range.begin + tile.first_token;
+      quantise_token(worker, context, token, outbox + token * call.ring_pitch, tile.first_byte / 2,
+                     tile.num_bytes / 2);
     });
     if (call.header.pushed) {
       worker.sync_team();
@@ -89,34 +91,33 @@ FANFOLD_WORK void send_tokens(W& worker, const Context& context, TokenRange rang
   const int targets = call.header.pushed ? call.num_ranks : 1;
   for (int p = call.header.pushed ? 0 : call.num_made(); p < call.num_payloads; ++p) {
     const Columns& columns = call.payloads[p];
-    deal_cells(
-        dealer, {1, count, least(targets, kMaxSparseRun), columns.num_bytes},
-        [&](const Cell& cell) {
+    for_each_tile(
+        tiles, {1, count, least(targets, kMaxSparseRun), columns.num_bytes}, [&](const Tile& tile) {
           const auto term_at = [&](int i) {
-            const std::int64_t token = range.begin + cell.first_token + small_div(i, targets);
+            const std::int64_t token = range.begin + tile.first_token + small_div(i, targets);
             const int peer = small_mod(i, targets);
             const std::int64_t offset =
-                token * call.ring_pitch + columns.ring_offset + cell.first_byte;
+                token * call.ring_pitch + columns.ring_offset + tile.first_byte;
             const std::byte* from =
                 p < call.num_made() ? outbox + offset
-                                    : columns.from + token * columns.from_pitch + cell.first_byte;
+                                    : columns.from + token * columns.from_pitch + tile.first_byte;
             const bool last = peer == targets - 1 || peer % kMaxSparseRun == kMaxSparseRun - 1;
             if (!call.header.pushed) return SparseTerm{{from, outbox + offset, 1.0F, last}, true};
             std::byte* inbox = call.areas.inbox(context.windows[peer], context.number, call.rank);
             return SparseTerm{{from, inbox + offset, 1.0F, last},
                               !context.masked[peer] && is_served_by(call, token, peer)};
           };
-          worker.fan_out(cell.num_tokens * targets, term_at, cell.num_bytes, Flow::kIntoWindow);
+          worker.fan_out(tile.num_tokens * targets, term_at, tile.num_bytes, Flow::kIntoWindow);
         });
   }
 }
 
 template <Mover W>
-FANFOLD_COLD void zero_rows_of_masked_owners(W worker, const Context& context, Dealer dealer) {
+FANFOLD_COLD void zero_rows_of_masked_owners(W worker, const Context& context, TileIterator tiles) {
   const Call& call = context.call;
   for (int owner = 0; owner < call.num_ranks; ++owner) {
     const int count = context.masked[owner] ? context.num_tokens[owner] * call.plan.stride : 0;
-    dealer.deal(count, [&](int index) {
+    tiles.for_each(count, [&](int index) {
       const int row = local_row(context, owner, index);
       if (row >= 0) fill_output(worker, call, row, 1, 0);
     });
@@ -125,49 +126,49 @@ FANFOLD_COLD void zero_rows_of_masked_owners(W worker, const Context& context, D
 
 /// Writes all rows of this rank from what the owners sent.
 template <Mover W>
-FANFOLD_WORK void receive_tokens(W& worker, const Context& context, Dealer& dealer) {
+FANFOLD_WORK void receive_tokens(W& worker, const Context& context, TileIterator& tiles) {
   const Call& call = context.call;
   const int stride = call.plan.stride;
   for (int p = 0; p < call.num_payloads; ++p) {
     const Columns& columns = call.payloads[p];
     const bool scatters = columns.layout != WordLayout::kRows;
-    deal_owners(
-        context, dealer, scatters ? 1 : columns.num_bytes, [&](int owner, const Cell& cell) {
+    for_each_owners_tile(
+        context, tiles, scatters ? 1 : columns.num_bytes, [&](int owner, const Tile& tile) {
           if (context.masked[owner]) return;
           const std::byte* batch = context.headers()[owner].pushed
                                        ? call.areas.inbox(call.window, context.number, owner)
                                        : call.areas.outbox(context.windows[owner], context.number);
           const auto source_at = [&](int i) {
-            const std::int64_t token = cell.first_token + small_div(i, stride);
-            return Source{batch + token * call.ring_pitch + columns.ring_offset + cell.first_byte,
-                          local_row(context, owner, cell.first_token * stride + i)};
+            const std::int64_t token = tile.first_token + small_div(i, stride);
+            return Source{batch + token * call.ring_pitch + columns.ring_offset + tile.first_byte,
+                          local_row(context, owner, tile.first_token * stride + i)};
           };
-          if (scatters) return scatter(worker, call, columns, cell.num_tokens * stride, source_at);
+          if (scatters) return scatter(worker, call, columns, tile.num_tokens * stride, source_at);
           const auto term_at = [&](int i) {
             const Source source = source_at(i);
             std::byte* to =
-                columns.to + std::int64_t{most(source.row, 0)} * columns.to_pitch + cell.first_byte;
+                columns.to + std::int64_t{most(source.row, 0)} * columns.to_pitch + tile.first_byte;
             return SparseTerm{{source.from, to, 1.0F, small_mod(i, stride) == stride - 1},
                               source.row >= 0};
           };
-          worker.fan_out(cell.num_tokens * stride, term_at, cell.num_bytes, Flow::kOutOfWindow);
+          worker.fan_out(tile.num_tokens * stride, term_at, tile.num_bytes, Flow::kOutOfWindow);
         });
   }
   if (call.delivered_values != nullptr) {
-    deal_local_rows(worker, context, dealer, [&](int owner, int index, int row) {
+    for_each_local_row(worker, context, tiles, [&](int owner, int index, int row) {
       if (!context.masked[owner])
         call.delivered_values[row] = mail_from(context, owner).values[index];
     });
   }
-  if (call.mask != nullptr) zero_rows_of_masked_owners(worker, context, dealer);
+  if (call.mask != nullptr) zero_rows_of_masked_owners(worker, context, tiles);
   // Few segments may have any padding, so every team gets a share of each.
   const int items_per_segment =
-      most(small_div(dealer.hands(), call.plan.local_segments), call.num_teams);
+      most(small_div(tiles.num_workers(), call.plan.local_segments), call.num_teams);
   const PaddingItems padding{
       most(small_ceil_div(call.plan.pad_multiple - 1, items_per_segment), 1)};
-  dealer.deal(padding.count(call.plan), [&](int index) { padding.zero(worker, call, index); });
-  const UnusedItems unused{dealer.hands()};
-  dealer.deal(unused.count(call), [&](int index) { unused.zero(worker, call, index); });
+  tiles.for_each(padding.count(call.plan), [&](int index) { padding.zero(worker, call, index); });
+  const UnusedItems unused{tiles.num_workers()};
+  tiles.for_each(unused.count(call), [&](int index) { unused.zero(worker, call, index); });
 }
 
 /// Where `server` leaves the partial that ends with choice `index` of `owner`.
@@ -180,25 +181,27 @@ FANFOLD_WORK std::byte* partial_at(const Context& context, int owner, int server
 
 /// Sums each token's local rows into its owner's inbox.
 template <Mover W>
-FANFOLD_WORK void send_partials(W& worker, const Context& context, Dealer& dealer) {
+FANFOLD_WORK void send_partials(W& worker, const Context& context, TileIterator& tiles) {
   const Call& call = context.call;
-  deal_owners(context, dealer, call.payloads[0].num_bytes, [&](int owner, const Cell& cell) {
-    if (context.masked[owner]) return;
-    const auto term_at = [&](int i) {
-      const int index = cell.first_token * call.plan.stride + i;
-      const bool is_weighted = call.header.path == Path::kDirectWeighted;
-      const float weight = is_weighted ? mail_from(context, owner).values[index] : 1.0F;
-      const int row = local_row(context, owner, index);
-      const Columns& columns = call.payloads[0];
-      return SparseTerm{{columns.from + most(row, 0) * columns.from_pitch + cell.first_byte,
-                         partial_at(context, owner, call.rank, index) + cell.first_byte, weight,
-                         call.invariant || small_mod(i, call.plan.stride) == call.plan.stride - 1},
-                        row >= 0};
-    };
-    worker.fold(cell.num_tokens * call.plan.stride, term_at, cell.num_bytes, Flow::kIntoWindow);
-  });
+  for_each_owners_tile(
+      context, tiles, call.payloads[0].num_bytes, [&](int owner, const Tile& tile) {
+        if (context.masked[owner]) return;
+        const auto term_at = [&](int i) {
+          const int index = tile.first_token * call.plan.stride + i;
+          const bool is_weighted = call.header.path == Path::kDirectWeighted;
+          const float weight = is_weighted ? mail_from(context, owner).values[index] : 1.0F;
+          const int row = local_row(context, owner, index);
+          const Columns& columns = call.payloads[0];
+          return SparseTerm{
+              {columns.from + most(row, 0) * columns.from_pitch + tile.first_byte,
+               partial_at(context, owner, call.rank, index) + tile.first_byte, weight,
+               call.invariant || small_mod(i, call.plan.stride) == call.plan.stride - 1},
+              row >= 0};
+        };
+        worker.fold(tile.num_tokens * call.plan.stride, term_at, tile.num_bytes, Flow::kIntoWindow);
+      });
   if (call.row_values != nullptr) {
-    deal_local_rows(worker, context, dealer, [&](int owner, int index, int row) {
+    for_each_local_row(worker, context, tiles, [&](int owner, int index, int row) {
       if (!context.masked[owner]) mail_to(context, owner).returned()[index] = call.row_values[row];
     });
   }
@@ -237,20 +240,20 @@ FANFOLD_WORK SparseTerm final_term(const Context& context, int token, int j, int
 }
 
 template <Mover W>
-FANFOLD_WORK void receive_partials(W& worker, const Context& context, Dealer& dealer) {
+FANFOLD_WORK void receive_partials(W& worker, const Context& context, TileIterator& tiles) {
   const Call& call = context.call;
   const PlanView& plan = call.plan;
   const int terms = call.num_addends + plan.stride;
-  deal_cells(dealer, {1, plan.num_tokens, terms, call.payloads[0].num_bytes},
-             [&](const Cell& cell) {
-               const auto term_at = [&](int i) {
-                 return final_term(context, cell.first_token + small_div(i, terms),
-                                   small_mod(i, terms), cell.first_byte);
-               };
-               worker.fold(cell.num_tokens * terms, term_at, cell.num_bytes, Flow::kOutOfWindow);
-             });
+  for_each_tile(tiles, {1, plan.num_tokens, terms, call.payloads[0].num_bytes},
+                [&](const Tile& tile) {
+                  const auto term_at = [&](int i) {
+                    return final_term(context, tile.first_token + small_div(i, terms),
+                                      small_mod(i, terms), tile.first_byte);
+                  };
+                  worker.fold(tile.num_tokens * terms, term_at, tile.num_bytes, Flow::kOutOfWindow);
+                });
   if (call.returned_values == nullptr) return;
-  deal_words(worker, dealer, plan.num_tokens, [&](int token) {
+  for_each_word(worker, tiles, plan.num_tokens, [&](int token) {
     float* values = call.returned_values + std::ptrdiff_t{token} * plan.num_columns;
     for (int column = 0; column < plan.num_columns; ++column) values[column] = 0;
     for (int k = 0; k < plan.stride; ++k) {

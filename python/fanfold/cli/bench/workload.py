@@ -88,7 +88,7 @@ class Workload:
 
     def _check_sums(self, y: torch.Tensor, weights: torch.Tensor) -> None:
         x = self.summed.float()
-        # The server rounds, and the owner, and between domains the proxy; on top of FP32's own.
+        # The server rounds, and the owner, and between domains the forwarder; on top of FP32's own.
         roundings = 2 if self._group.domain_size == self._group.num_ranks else 3
         allowed = (
             (roundings * torch.finfo(y.dtype).eps / 2 + 1e-5)

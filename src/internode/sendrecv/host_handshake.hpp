@@ -12,12 +12,13 @@
 namespace fanfold::net {
 
 /// What each host says of a call.
-struct Card {
+struct CallDescriptor {
   std::uint64_t stamp;
   protocol::Header header;
   /// By the wall clock, which only has to tell who came last.
   std::int64_t arrived_ns;
-  /// From a manifest: the tokens that a piece may have, and the entries that a letter may need.
+  /// From the send counts: the tokens that a piece may have, and the entries that the metadata may
+  /// need.
   std::int32_t piece_tokens;
   std::int32_t most_entries;
   std::int32_t num_rows;
@@ -25,7 +26,7 @@ struct Card {
   bool has_values;
 };
 
-/// The entries in each letter of a call, by piece and then by domain.
+/// The entries in the route metadata of a call, by piece and then by domain.
 struct Loads {
   std::vector<std::int32_t> sent;
   std::vector<std::int32_t> received;
@@ -38,26 +39,28 @@ struct Straggler {
   std::int64_t waited_ns = 0;
 };
 
-class Conference {
+class HostHandshake {
  public:
-  Conference(const Topology& topology, const Links& links, protocol::Status& status);
+  HostHandshake(const Topology& topology, const Links& links, protocol::Status& status);
 
-  /// Gathers all cards, and judges them unless the link is lost.
-  [[nodiscard]] protocol::Fault meet(Card mine, std::uint64_t serial);
-  [[nodiscard]] const Card& card(int rank) const { return cards_.of(topology_, rank); }
-  /// The most that `field(card)` is on any rank.
+  /// Gathers all descriptors, and validates them unless the link is lost.
+  [[nodiscard]] protocol::Fault meet(CallDescriptor mine, std::uint64_t serial);
+  [[nodiscard]] const CallDescriptor& descriptor(int rank) const {
+    return descriptors_.of(topology_, rank);
+  }
+  /// The most that `field(descriptor)` is on any rank.
   template <class Field>
   [[nodiscard]] auto most(Field field) const {
-    auto value = field(card(0));
+    auto value = field(descriptor(0));
     for (int rank = 1; rank < topology_.num_ranks; ++rank) {
-      value = std::max(value, field(card(rank)));
+      value = std::max(value, field(descriptor(rank)));
     }
     return value;
   }
-  /// The rank that came last to the latest meeting.
+  /// The rank that came last to the latest handshake.
   [[nodiscard]] Straggler straggler() const { return straggler_; }
 
-  /// The neighbours that had not been heard when the link was lost in a meeting.
+  /// The neighbours that had not been heard when the link was lost in a handshake.
   [[nodiscard]] std::span<const int> missing() const { return missing_; }
 
   /// Tells the rail `loads.sent`, and fills in `loads.received`.
@@ -74,7 +77,7 @@ class Conference {
   // Declared before the link, so that it outlasts all messages.
   std::shared_ptr<void> memory_;
   std::shared_ptr<Link> link_;
-  protocol::Gathered<Card> cards_;
+  protocol::Gathered<CallDescriptor> descriptors_;
   std::array<Batch, 2> hops_;
   Straggler straggler_;
   std::vector<int> missing_;

@@ -1,12 +1,12 @@
-#include "internode/sendrecv/manifest.hpp"
+#include "internode/sendrecv/send_counts.hpp"
 
 #include <algorithm>
 #include <iterator>
 
 namespace fanfold::net {
 
-Manifest::Manifest(const Topology& topology, const protocol::PlanSummary& summary,
-                   std::span<const protocol::Route> routes, int per_token)
+SendCounts::SendCounts(const Topology& topology, const protocol::PlanSummary& summary,
+                       std::span<const protocol::Route> routes, int per_token)
     : serial_(summary.call),
       top_k_(summary.top_k),
       of_choices_(topology.num_domains()),
@@ -20,19 +20,19 @@ Manifest::Manifest(const Topology& topology, const protocol::PlanSummary& summar
   }
 }
 
-int Manifest::entries(bool by_choice, int domain, std::int64_t first, std::int64_t end) const {
+int SendCounts::entries(bool by_choice, int domain, std::int64_t first, std::int64_t end) const {
   const std::vector<std::int32_t>& all = tokens(by_choice)[domain];
   return static_cast<int>(std::ranges::lower_bound(all, end) -
                           std::ranges::lower_bound(all, first));
 }
 
-int Manifest::most_entries(bool by_choice) const {
+int SendCounts::most_entries(bool by_choice) const {
   std::size_t most = 0;
   for (const auto& all : tokens(by_choice)) most = std::max(most, all.size());
   return static_cast<int>(most);
 }
 
-int Manifest::tokens_that_fit(bool by_choice, int entries) const {
+int SendCounts::tokens_that_fit(bool by_choice, int entries) const {
   int fewest = INT32_MAX;
   for (const auto& all : tokens(by_choice)) {
     for (std::size_t i = entries; i < all.size(); ++i) {

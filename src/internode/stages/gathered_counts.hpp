@@ -1,5 +1,5 @@
 // Planning across domains. Every rank gets all ranks' counts, so it can lay out every server's rows
-// by itself, and all come to the same verdict with no second trip over the network.
+// by itself, and all come to the same first error with no second trip over the network.
 #pragma once
 
 #include <cstdint>
@@ -14,10 +14,10 @@ FANFOLD_WORK int routes_per_token(const PlanView& plan) {
   return least(plan.stride, plan.summary->top_k);
 }
 
-/// Run by a team for each tile. The last writes the rank's census.
+/// Run by a team for each tile. The last writes the rank's counts.
 template <Signaller W>
-FANFOLD_WORK void count_choices(W& worker, Context& context, const Errand& errand, int tile,
-                                std::int32_t* scratch) {
+FANFOLD_WORK void count_choices(W& worker, Context& context, const StepArguments& arguments,
+                                int tile, std::int32_t* scratch) {
   const Call& call = context.call;
   const Stretch stretch = count_tile(worker, context, tile, scratch, [&](int key, int count) {
     call.plan.tile_start(tile, key) = count;
@@ -27,20 +27,22 @@ FANFOLD_WORK void count_choices(W& worker, Context& context, const Errand& erran
             [&] { return arrives_last(worker, context.state().teams_done, call.num_teams); })) {
     return;
   }
-  Census& mine = errand.census(errand.topology.rank);
+  RankCounts& mine = arguments.counts_of(arguments.topology.rank);
   add_up_tiles(worker, context, [&](int segment, int count) { mine.counts()[segment] = count; });
-  for_each_in_team(worker, call.team_size, errand.topology.num_ranks, [&](int rank) {
-    errand.census(rank).stamp = rank == errand.topology.rank ? errand.stamp() : 0;
-    if (rank == errand.topology.rank) mine.header = call.header;
+  for_each_in_team(worker, call.team_size, arguments.topology.num_ranks, [&](int rank) {
+    arguments.counts_of(rank).stamp = rank == arguments.topology.rank ? arguments.stamp() : 0;
+    if (rank == arguments.topology.rank) mine.header = call.header;
   });
 }
 
-/// Run by one worker. True if all censuses have come and the rank goes on.
+/// Run by one worker. True if all ranks' counts have come and the rank goes on.
 template <Signaller W>
-FANFOLD_WORK bool accept_censuses(W& worker, const Context& context, const Errand& errand) {
-  const Topology& topology = errand.topology;
-  const Header& mine = errand.census(topology.rank).header;
-  const auto has_not_come = [&](int rank) { return errand.census(rank).stamp != errand.stamp(); };
+FANFOLD_WORK bool accept_counts(W& worker, const Context& context, const StepArguments& arguments) {
+  const Topology& topology = arguments.topology;
+  const Header& mine = arguments.counts_of(topology.rank).header;
+  const auto has_not_come = [&](int rank) {
+    return arguments.counts_of(rank).stamp != arguments.stamp();
+  };
   // Those of other rails come by way of this domain, so they say less about who has stopped.
   const int on_rail = first_where(worker, topology.num_domains(), [&](int domain) {
     return has_not_come(topology.on_rail(domain));
@@ -48,14 +50,15 @@ FANFOLD_WORK bool accept_censuses(W& worker, const Context& context, const Erran
   const int missing = on_rail >= 0 ? topology.on_rail(on_rail)
                                    : first_where(worker, topology.num_ranks, has_not_come);
   const int wrong = first_where(worker, topology.num_ranks, [&](int rank) {
-    const Header& header = errand.census(rank).header;
+    const Header& header = arguments.counts_of(rank).header;
     return first_difference(mine, header) >= 0 || header.bad_input != FaultKind::kNone;
   });
   return in_one_lane(worker, [&] {
     check_link<W>(context, missing);
     if (wrong >= 0) {
-      fail_domain<W>(context, judge(topology.rank, topology.num_ranks,
-                                    [&](int rank) { return &errand.census(rank).header; }));
+      fail_domain<W>(context, validate_headers(topology.rank, topology.num_ranks, [&](int rank) {
+                       return &arguments.counts_of(rank).header;
+                     }));
     }
     return !must_stop<W>(context);
   });
@@ -63,19 +66,22 @@ FANFOLD_WORK bool accept_censuses(W& worker, const Context& context, const Erran
 
 /// A worker lays out each server.
 template <Signaller W>
-FANFOLD_WORK void lay_out_group(W& worker, Context& context, const Errand& errand, int team) {
+FANFOLD_WORK void lay_out_group(W& worker, Context& context, const StepArguments& arguments,
+                                int team) {
   const Call& call = context.call;
   const PlanView& plan = call.plan;
-  const int num_ranks = errand.topology.num_ranks;
-  if (!lead(worker, context, [&] { return accept_censuses(worker, context, errand); })) return;
+  const int num_ranks = arguments.topology.num_ranks;
+  if (!lead(worker, context, [&] { return accept_counts(worker, context, arguments); })) return;
 
   for (int server = team * call.team_size + worker.index_in_team(); server < num_ranks;
        server += call.num_teams * call.team_size) {
-    const Header& header = errand.census(server).header;
+    const Header& header = arguments.counts_of(server).header;
     const int first = server * plan.local_segments;
     const Reply reply = lay_out_segments(
         worker, context, num_ranks, server, header,
-        [&](int segment, int owner) { return errand.census(owner).counts()[first + segment]; },
+        [&](int segment, int owner) {
+          return arguments.counts_of(owner).counts()[first + segment];
+        },
         [&](int segment, int owner, std::int32_t row) {
           if (owner == plan.rank) plan.first_rows[first + segment] = row;
         });
@@ -85,12 +91,13 @@ FANFOLD_WORK void lay_out_group(W& worker, Context& context, const Errand& erran
     }
     if (server != plan.rank) continue;
     int top_k = 0;
-    for_each_in_worker(worker, num_ranks,
-                       [&](int rank) { top_k = most(top_k, errand.census(rank).header.top_k); });
+    for_each_in_worker(worker, num_ranks, [&](int rank) {
+      top_k = most(top_k, arguments.counts_of(rank).header.top_k);
+    });
     top_k = largest(worker, top_k);
     if (worker.lane() != 0) continue;
     plan.summary->top_k = top_k;
-    plan.summary->call = errand.serial;
+    plan.summary->call = arguments.serial;
     if (call.reports_rows) {
       call.status->num_rows = reply.rows_needed;
       call.status->max_top_k = top_k;
@@ -98,7 +105,7 @@ FANFOLD_WORK void lay_out_group(W& worker, Context& context, const Errand& erran
   }
 }
 
-/// Writes down every choice's route, which letters are made from.
+/// Writes down every choice's route, which the route metadata is made from.
 template <Signaller W>
 FANFOLD_WORK void resolve_routes(W& worker, const Context& context, int team) {
   const Call& call = context.call;

@@ -1,4 +1,4 @@
-// What the headers of all ranks say is wrong with a call. Every rank comes to the same verdict.
+// What the headers of all ranks say is wrong with a call. Every rank comes to the same first error.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +18,7 @@ FANFOLD_WORK int first_difference(const Header& a, const Header& b) {
 
 /// `header_of(peer)` is null for a peer that is left out. Runs in one lane.
 template <class HeaderOf>
-FANFOLD_WORK Fault judge(int rank, int num_ranks, HeaderOf header_of) {
+FANFOLD_WORK Fault validate_headers(int rank, int num_ranks, HeaderOf header_of) {
   const Header& mine = *header_of(rank);
   const auto first = [&](auto test) {
     for (int peer = 0; peer < num_ranks; ++peer) {

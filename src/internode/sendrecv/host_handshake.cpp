@@ -1,9 +1,9 @@
-#include "internode/sendrecv/conference.hpp"
+#include "internode/sendrecv/host_handshake.hpp"
 
 #include <algorithm>
 
 #include "backend/cpu/backend.hpp"
-#include "protocol/core/judging.hpp"
+#include "protocol/core/validation.hpp"
 
 namespace fanfold::net {
 namespace {
@@ -11,8 +11,8 @@ namespace {
 /// Loads are exchanged for this many pieces at a time.
 constexpr std::int64_t kPiecesAtOnce = 256;
 
-std::int64_t cards_bytes(const Topology& topology) {
-  return topology.num_ranks * std::int64_t{sizeof(Card)};
+std::int64_t descriptors_bytes(const Topology& topology) {
+  return topology.num_ranks * std::int64_t{sizeof(CallDescriptor)};
 }
 
 std::int64_t wall_clock_ns() {
@@ -21,21 +21,21 @@ std::int64_t wall_clock_ns() {
 
 }  // namespace
 
-Conference::Conference(const Topology& topology, const Links& links, protocol::Status& status)
+HostHandshake::HostHandshake(const Topology& topology, const Links& links, protocol::Status& status)
     : topology_(topology),
       status_(status),
-      memory_(cpu::allocate_lines(cards_bytes(topology) +
+      memory_(cpu::allocate_lines(descriptors_bytes(topology) +
                                   2 * kPiecesAtOnce * topology.num_domains() * 4)),
       link_(links.control),
-      cards_{static_cast<std::byte*>(memory_.get()), sizeof(Card)},
-      hops_(gathering(topology, cards_)) {
-  std::fill_n(cards_.items, cards_bytes(topology), std::byte{0});
+      descriptors_{static_cast<std::byte*>(memory_.get()), sizeof(CallDescriptor)},
+      hops_(gathering(topology, descriptors_)) {
+  std::fill_n(descriptors_.items, descriptors_bytes(topology), std::byte{0});
 }
 
-protocol::Fault Conference::meet(Card mine, std::uint64_t serial) {
+protocol::Fault HostHandshake::meet(CallDescriptor mine, std::uint64_t serial) {
   mine.stamp = protocol::stamp_of(serial);
   mine.arrived_ns = wall_clock_ns();
-  cards_.of(topology_, topology_.rank) = mine;
+  descriptors_.of(topology_, topology_.rank) = mine;
   straggler_ = {topology_.rank, 0};
   for (int hop = 0; hop < 2 && !hops_.at(hop).sends.empty(); ++hop) {
     // A rank that is itself waiting for a dead one gets the time to say so.
@@ -45,28 +45,32 @@ protocol::Fault Conference::meet(Card mine, std::uint64_t serial) {
   }
 
   for (int rank = 0; rank < topology_.num_ranks; ++rank) {
-    if (card(rank).arrived_ns > card(straggler_.rank).arrived_ns) straggler_.rank = rank;
+    if (descriptor(rank).arrived_ns > descriptor(straggler_.rank).arrived_ns)
+      straggler_.rank = rank;
   }
   straggler_.waited_ns =
-      std::min(card(straggler_.rank).arrived_ns, wall_clock_ns()) - mine.arrived_ns;
-  protocol::Fault verdict = protocol::judge(topology_.rank, topology_.num_ranks,
-                                            [&](int rank) { return &card(rank).header; });
-  verdict.finder = topology_.rank;
-  return verdict;
+      std::min(descriptor(straggler_.rank).arrived_ns, wall_clock_ns()) - mine.arrived_ns;
+  protocol::Fault first_error = protocol::validate_headers(
+      topology_.rank, topology_.num_ranks, [&](int rank) { return &descriptor(rank).header; });
+  first_error.finder = topology_.rank;
+  return first_error;
 }
 
-bool Conference::carry(const Batch& batch, Clock::duration patience) {
+bool HostHandshake::carry(const Batch& batch, Clock::duration patience) {
   bytes_sent_ += batch.crossing_bytes(topology_);
   link_->start(batch, nullptr);
   link_->finish(nullptr, patience);
   return !is_lost(status_);
 }
 
-void Conference::name_the_missing(std::uint64_t stamp, int hop) {
+void HostHandshake::name_the_missing(std::uint64_t stamp, int hop) {
   if (status_.lost_peer != protocol::kUnknownRank) return;
   for (const Message& message : hops_.at(hop).receives) {
-    const std::span cards(static_cast<const Card*>(message.data), message.num_bytes / sizeof(Card));
-    if (std::ranges::any_of(cards, [&](const Card& card) { return card.stamp != stamp; })) {
+    const std::span descriptors(static_cast<const CallDescriptor*>(message.data),
+                                message.num_bytes / sizeof(CallDescriptor));
+    if (std::ranges::any_of(descriptors, [&](const CallDescriptor& descriptor) {
+          return descriptor.stamp != stamp;
+        })) {
       missing_.push_back(message.peer);
     }
   }
@@ -74,10 +78,10 @@ void Conference::name_the_missing(std::uint64_t stamp, int hop) {
   if (missing_.size() == 1) status_.lost_peer = missing_.front();
 }
 
-void Conference::exchange(Loads& loads) {
+void HostHandshake::exchange(Loads& loads) {
   const std::int64_t domains = topology_.num_domains();
   const std::int64_t num_pieces = std::ssize(loads.sent) / domains;
-  auto* out = reinterpret_cast<std::int32_t*>(cards_.items + cards_bytes(topology_));
+  auto* out = reinterpret_cast<std::int32_t*>(descriptors_.items + descriptors_bytes(topology_));
   std::int32_t* in = out + kPiecesAtOnce * domains;
   loads.received.resize(loads.sent.size());
   for (std::int64_t first = 0; first < num_pieces; first += kPiecesAtOnce) {

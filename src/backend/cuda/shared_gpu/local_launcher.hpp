@@ -1,4 +1,4 @@
-// Where the threads of a local group meet, so that their calls launch as one grid.
+// Waits for all ranks of a local group to make a call, and launches them as one grid.
 //
 // A kernel that waits for a rank that has not launched can stall that rank's allocations and lazy
 // loads, and a GPU has only 32 queues for kernels that must all run at once.
@@ -17,13 +17,13 @@
 
 namespace fanfold::gpu {
 
-class Meeting {
+class LocalLauncher {
  public:
   using Mask = protocol::PerRank<std::int32_t>;
 
-  explicit Meeting(int num_ranks);
+  explicit LocalLauncher(int num_ranks);
 
-  /// Whether a launch on `stream` can only run by way of the meeting.
+  /// Whether a launch on `stream` can only run in a merged grid.
   [[nodiscard]] bool is_needed(cudaStream_t stream);
   void enter_threads();
   void leave_thread(int rank);
@@ -35,7 +35,7 @@ class Meeting {
   /// plans unless all ranks have one, and the result is then false.
   bool launch(const Device& device, protocol::Launch& launch, cudaStream_t stream,
               const std::function<bool()>& gives_up);
-  /// Counts a call that needs no company.
+  /// Counts a call that is launched alone.
   void pass(int rank);
 
  private:
@@ -44,7 +44,7 @@ class Meeting {
     std::shared_ptr<CUstream_st> stream = make_stream();
     Event finished;
   };
-  struct Seat {
+  struct RankState {
     std::uint64_t calls = 0;
     bool left = false;
     bool is_waiting = false;
@@ -58,13 +58,13 @@ class Meeting {
 
   [[nodiscard]] protocol::Launch* staged() const;
   [[nodiscard]] bool all_have_made(std::uint64_t calls, const Mask& mask) const;
-  [[nodiscard]] std::vector<std::vector<int>> form_parties(std::span<const int> ranks) const;
+  [[nodiscard]] std::vector<std::vector<int>> group_by_shape(std::span<const int> ranks) const;
   void launch_waiting(std::uint64_t calls, bool overdue);
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::vector<Seat> seats_;
-  /// One for each party of the largest meeting so far.
+  std::vector<RankState> ranks_;
+  /// As many as the most grids that have run at once.
   std::deque<Track> tracks_;
   int num_threads_ = 0;
   std::shared_ptr<void> launches_;

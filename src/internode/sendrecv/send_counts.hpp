@@ -9,17 +9,17 @@
 
 namespace fanfold::net {
 
-class Manifest {
+class SendCounts {
  public:
   /// `routes` has `per_token` for each of this rank's tokens. `summary` is the plan's.
-  Manifest(const Topology& topology, const protocol::PlanSummary& summary,
-           std::span<const protocol::Route> routes, int per_token);
+  SendCounts(const Topology& topology, const protocol::PlanSummary& summary,
+             std::span<const protocol::Route> routes, int per_token);
 
   [[nodiscard]] std::uint64_t serial() const { return serial_; }
   /// The most on any rank.
   [[nodiscard]] int top_k() const { return top_k_; }
 
-  /// The entries in the letter to `domain` for the tokens from `first` up to `end`.
+  /// The entries in the metadata to `domain` for the tokens from `first` up to `end`.
   [[nodiscard]] int entries(bool by_choice, int domain, std::int64_t first, std::int64_t end) const;
   /// The entries for the busiest domain, of all tokens.
   [[nodiscard]] int most_entries(bool by_choice) const;
