@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import torch
+import torch.distributed as dist
 
 import fanfold
 from fanfold.cli import bench, demo, info, selftest
@@ -25,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     try:
         succeeded: bool = _COMMANDS[options.command].main(options)
-    except (fanfold.Error, ValueError, OSError, torch.OutOfMemoryError) as error:
+    except (fanfold.Error, ValueError, OSError, torch.OutOfMemoryError, dist.DistError) as error:
         print(f"fanfold: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -78,15 +78,15 @@ def _describe_host() -> None:
 
 
 def main(options: argparse.Namespace) -> bool:
-    if job := find_job(os.environ):
+    job = find_job(os.environ)
+    if job is None or job.rank == 0:
+        _describe_host()
+    if job is not None:
         with ranks.start(argparse.Namespace(device=None, ranks=None, domain_size=1)) as launched:
             peers = Peers(None, launched.device, _TIMEOUT)
             domains = _core.find_domains(peers.bootstrap(), launched.device.index)
-            if launched.leads:
-                _describe_host()
-                print(f"domains of this job's {job.size} ranks: {_explain(job.size, domains)}")
+            launched.say(f"domains of this job's {job.size} ranks: {_explain(job.size, domains)}")
         return True
-    _describe_host()
     devices, which = [torch.device("cpu")] * 2, "two ranks on this host's CPU"
     if fanfold.default_device().type == "cuda":
         devices = [torch.device("cuda", gpu) for gpu in range(torch.cuda.device_count())]

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TextIO, TypeVar
 
@@ -156,6 +157,12 @@ def start(options: argparse.Namespace) -> Iterator[Ranks]:
             f"--ranks is {options.ranks}, but the launcher started {job.size} processes"
         )
     os.environ.update(MASTER_ADDR=job.host, MASTER_PORT=str(job.port))
+    if not dist.is_torchelastic_launched():
+        # A shell may have inherited the variables, and its user should know what it waits for.
+        print(
+            f"fanfold: joining {job.host}:{job.port} as rank {job.rank} of {job.size}",
+            file=sys.stderr,
+        )
     dist.init_process_group("gloo", rank=job.rank, world_size=job.size)
     try:
         yield LaunchedRanks(device, options.domain_size)
