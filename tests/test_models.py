@@ -1,7 +1,9 @@
 """`fanfold.nn.Experts` and sharded transformers models match their unsharded forms."""
 
+import concurrent.futures
 import copy
 import os
+import time
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from worlds import assert_raised, outcome_of
 transformers = pytest.importorskip("transformers")
 
 from fanfold.transformers import shard_experts, uneven_steps  # noqa: E402
+from fanfold.transformers._optimizers import find_optimizers  # noqa: E402
 from models import FAMILIES, assert_near, prompts, small_model  # noqa: E402
 
 
@@ -282,3 +285,14 @@ def test_a_sharded_model_compiles_whole_with_a_capacity(processes, family):
     for logits, expected, is_finite in processes.run(2, body):
         assert_near(logits, expected, 2e-2)
         assert is_finite
+
+
+def test_finding_optimisers_disturbs_no_other_thread():
+    """A tuple that is being filled cannot be resized while anything else refers to it."""
+    weight = torch.nn.Parameter(torch.ones(2))
+    optimizer = torch.optim.AdamW([weight])
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        finding = pool.submit(lambda: [find_optimizers([weight]) for _ in range(5)])
+        while not finding.done():
+            assert len(tuple(time.sleep(0) for _ in range(3))) == 3
+    assert finding.result() == [[optimizer]] * 5

@@ -14,8 +14,12 @@ Parameter = torch.nn.Parameter
 def find_optimizers(weights: Collection[Parameter]) -> list[torch.optim.Optimizer]:
     """Those that hold any of `weights`. Raises ValueError if one has state that cannot be split."""
     wanted = set(weights)
-    # PyTorch keeps no list of them.
-    every = [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)]
+    classes = [torch.optim.Optimizer]
+    for known in classes:
+        classes.extend(known.__subclasses__())
+    # PyTorch keeps no list of them, but each refers to its class. Listing all objects would also
+    # take hold of tuples that other threads are still building, which makes those fail.
+    every = [each for each in gc.get_referrers(*classes) if type(each) in classes]
     found = [
         each
         for each in every
